@@ -1,0 +1,1 @@
+"""Trace flashinfer calls, measure faster kernels, and substitute the winners."""

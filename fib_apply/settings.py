@@ -1,0 +1,48 @@
+"""The environment variables that configure the package."""
+
+import math
+import os
+from pathlib import Path
+
+from fib_apply.log import warn_once
+
+APPLY = "FIB_ENABLE_APPLY"
+TRACING = "FIB_ENABLE_TRACING"
+DEFAULT_MIN_SPEEDUP = 1.02
+SHIPPED_DATASET = Path(__file__).parent / "dataset"
+
+
+def toggle(name: str) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    if value in ("1", "true", "yes", "on"):
+        return True
+    if value not in ("", "0", "false", "no", "off"):
+        warn_once(f"{name}={os.environ[name]!r} is neither on nor off, so it is off. Use 1 or 0.")
+    return False
+
+
+def dataset_path(given: "str | os.PathLike[str] | None" = None) -> Path:
+    return _folder(given or os.environ.get("FIB_DATASET_PATH"), "dataset")
+
+
+def cache_path() -> Path:
+    return _folder(os.environ.get("FIB_CACHE_PATH"), "cache")
+
+
+def min_speedup() -> float:
+    text = os.environ.get("FIB_MIN_SPEEDUP", "").strip()
+    try:
+        value = float(text or DEFAULT_MIN_SPEEDUP)
+    except ValueError:
+        value = math.nan
+    if value >= 0:
+        return value
+    warn_once(
+        f"FIB_MIN_SPEEDUP={text!r} is not a ratio such as 1.05, so {DEFAULT_MIN_SPEEDUP} is used."
+    )
+    return DEFAULT_MIN_SPEEDUP
+
+
+def _folder(given: "str | os.PathLike[str] | None", default: str) -> Path:
+    # Absolute, so that an application may change directory afterwards.
+    return Path(given or f"~/.cache/flashinfer_bench/{default}").expanduser().absolute()
