@@ -1,0 +1,93 @@
+"""A dataset's files, as bytes. Safe between threads and processes."""
+
+import codecs
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from fib_apply.data.definition import Definition
+
+_UNSAFE_CHARACTERS = re.compile(r"^\.|[^A-Za-z0-9_.+=@-]")
+_LONGEST_NAME = 200  # File systems allow 255 bytes, suffix included.
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, stripped, with their numbers from 1."""
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            # On any line, since files get concatenated.
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, line
+
+
+def read_document(path: Path) -> bytes:
+    return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+
+
+def locked(root: Path) -> AbstractContextManager[object]:
+    return FileLock(root.resolve() / ".fib_apply.lock", is_singleton=True)
+
+
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """Append `lines`, with or without their newlines, in one write. The caller holds `locked`."""
+    content = b"".join(line.removesuffix(b"\n") + b"\n" for line in lines)
+    if not content:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            content = b"\n" + content
+        # A full disk cuts a write short, and one torn line stops flashinfer-bench from loading.
+        if file.write(content) != len(content):
+            file.truncate(size)
+            raise OSError(f"no space to append to {path}")
+
+
+def write_atomic(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        temporary.write_bytes(content)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def safe_name(name: str) -> str:
+    """`name` as one path component. A name that must change gains a hash, to stay distinct."""
+    safe = _UNSAFE_CHARACTERS.sub("_", name)
+    if safe == name and 0 < len(name) <= _LONGEST_NAME:
+        return name
+    return f"{safe[: _LONGEST_NAME - 13]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def path_inside(root: Path, relative: str | Path) -> Path:
+    """`root / relative`. Raises ValueError if that leads outside `root`, by a link or otherwise."""
+    path = root / relative
+    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
+        raise ValueError(f"{relative} leads outside the dataset")
+    return path
+
+
+def record_path(root: Path, folder: str, op_type: str, name: str, suffix: str) -> Path:
+    """`root/folder/op_type/name` plus `suffix` (".json"), with `op_type` and `name` made safe."""
+    return path_inside(root, Path(folder, safe_name(op_type), safe_name(name) + suffix))
+
+
+def dump(record: BaseModel, *, indent: int | None = None) -> bytes:
+    """JSON that flashinfer-bench loads, ending in a newline. One line, unless indented."""
+    if isinstance(record, Definition) and (flaws := record.flaws):
+        raise ValueError(
+            f"definition {record.name} is not written, because flashinfer-bench could then load "
+            f"nothing of the dataset: {'; '.join(flaws)}"
+        )
+    return record.model_dump_json(indent=indent).encode() + b"\n"

@@ -1,0 +1,109 @@
+"""Reads a dataset's folders. A bad record costs only itself, and nothing is created."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import ValidationError
+
+from fib_apply.data.definition import Definition
+from fib_apply.data.dialects import parse
+from fib_apply.data.files import read_document, read_lines
+from fib_apply.data.solution import Solution
+from fib_apply.data.trace import Trace
+
+NamedT = TypeVar("NamedT", Definition, Solution)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What is wrong with a record. It was skipped, unless `loaded`."""
+
+    file: Path
+    line: int
+    cause: str
+    loaded: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.cause}"
+
+
+def read_definitions(root: Path) -> dict[str, Definition]:
+    found = NamedRecords(Definition).scan(root / "definitions", [])
+    return {name: definition for name, (_, definition) in found.items()}
+
+
+def read_solutions(root: Path) -> list[Solution]:
+    found = NamedRecords(Solution).scan(root / "solutions", [])
+    return [solution for _, solution in found.values()]
+
+
+class NamedRecords(Generic[NamedT]):
+    """Reads folders of one record per file. A later scan parses only the files that changed."""
+
+    def __init__(self, kind: type[NamedT]) -> None:
+        self._kind: type[NamedT] = kind
+        self._parsed: dict[Path, tuple[tuple[int, ...], NamedT]] = {}
+
+    def scan(self, folder: Path, problems: list[Problem]) -> dict[str, tuple[Path, NamedT]]:
+        """Each name's file and record. Of two files with one name, the first by path counts."""
+        found: dict[str, tuple[Path, NamedT]] = {}
+        for path in _find_files(folder, ".json", problems):
+            try:
+                record = self._read(path)
+            except (OSError, ValueError) as error:
+                problems.append(Problem(path, 1, _describe(error)))
+                continue
+            first, _ = found.setdefault(record.name, (path, record))
+            if first != path:
+                problems.append(Problem(path, 1, f"the name {record.name!r} is taken by {first}"))
+        return found
+
+    def _read(self, path: Path) -> NamedT:
+        status = path.stat()
+        version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if path not in self._parsed or self._parsed[path][0] != version:
+            self._parsed[path] = version, parse(self._kind, read_document(path))
+        return self._parsed[path][1]
+
+
+def read_traces(folder: Path, problems: list[Problem]) -> Iterator[tuple[Path, int, Trace]]:
+    """Each trace under `folder`, with its file and line."""
+    for path in _find_files(folder, ".jsonl", problems):
+        try:
+            for number, line in read_lines(path):
+                try:
+                    yield path, number, parse(Trace, line)
+                except ValueError as error:
+                    problems.append(Problem(path, number, _describe(error)))
+        except OSError as error:
+            problems.append(Problem(path, 1, _describe(error)))
+
+
+def _find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[Path]:
+    def report(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            problems.append(Problem(Path(error.filename), 1, _describe(error)))
+
+    files = []
+    for parent, _, names in os.walk(folder, onerror=report):
+        for path in (Path(parent, name) for name in names if name.endswith(suffix)):
+            if os.path.isfile(path):  # Opening a pipe would never return.
+                files.append(path)
+            else:
+                problems.append(Problem(path, 1, "not a regular file"))
+    return sorted(files)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors(include_url=False)[0]
+    field = ".".join(map(str, first["loc"]))
+    message = first["msg"].removeprefix("Value error, ")
+    others = f" (and {error.error_count() - 1} more)" if error.error_count() > 1 else ""
+    return (f"{field}: {message}" if field else message) + others
