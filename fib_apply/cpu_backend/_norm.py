@@ -1,0 +1,54 @@
+"""flashinfer's norm module. Plain torch code, so that torch.compile can trace through it."""
+
+import torch
+from torch import Tensor
+
+from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check
+
+
+class NormModule(CompiledModule):
+    def rmsnorm(self, out: Tensor, input: Tensor, weight: Tensor, eps: float, pdl: bool) -> None:
+        # Only upstream has the per-head form.
+        rank = 3 if input.ndim == 3 and torch.version.hip is None else 2
+        _norm(out, input, weight, eps, rank, weight_bias=0.0)
+
+    def gemma_rmsnorm(
+        self, out: Tensor, input: Tensor, weight: Tensor, eps: float, pdl: bool
+    ) -> None:
+        _norm(out, input, weight, eps, 2, weight_bias=1.0)
+
+    def fused_add_rmsnorm(
+        self, input: Tensor, residual: Tensor, weight: Tensor, eps: float, pdl: bool
+    ) -> None:
+        _add_and_norm(input, residual, weight, eps, weight_bias=0.0)
+
+    def gemma_fused_add_rmsnorm(
+        self, input: Tensor, residual: Tensor, weight: Tensor, eps: float, pdl: bool
+    ) -> None:
+        _add_and_norm(input, residual, weight, eps, weight_bias=1.0)
+
+
+@torch.no_grad()
+def _norm(
+    out: Tensor, input: Tensor, weight: Tensor, eps: float, rank: int, weight_bias: float
+) -> None:
+    check("input", input, (None,) * rank, HALF)
+    check("output", out, input.shape, [input.dtype])
+    check("weight", weight, input.shape[-1:], [input.dtype])
+    out.copy_(_normalised(input.float(), weight, eps, weight_bias))
+
+
+@torch.no_grad()
+def _add_and_norm(
+    input: Tensor, residual: Tensor, weight: Tensor, eps: float, weight_bias: float
+) -> None:
+    check("input", input, (None, None), HALF)
+    check("residual", residual, input.shape, [input.dtype])
+    check("weight", weight, input.shape[-1:], [input.dtype])
+    total = input.float() + residual.float()
+    residual.copy_(total)
+    input.copy_(_normalised(total, weight, eps, weight_bias))
+
+
+def _normalised(x: Tensor, weight: Tensor, eps: float, weight_bias: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (weight.float() + weight_bias)
