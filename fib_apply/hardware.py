@@ -1,0 +1,50 @@
+"""Which processor a device is, as far as kernels and evidence care."""
+
+import functools
+import platform
+from dataclasses import dataclass
+
+import torch
+
+CPU_INDEX = -1  # what Tensor.get_device() says of a CPU tensor
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: str  # "gfx942", "sm90", or "cpu" under Triton's interpreter
+    compute_units: int
+    memory_gib: int
+    lanes: int
+    name: str = ""
+
+    @property
+    def model(self) -> str:
+        """The identity in evidence. Not the marketing name, which depends on the install."""
+        return f"{self.arch}-{self.compute_units}cu-{self.memory_gib}gib"
+
+
+@functools.cache
+def identify(index: int) -> Gpu:
+    if index == CPU_INDEX:
+        # A few pretend units, so that interpreted kernels still split their work.
+        return Gpu("cpu", 4, 0, 32, f"CPU ({platform.machine()})")
+    device = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        arch = device.gcnArchName.split(":")[0]
+    else:
+        arch = f"sm{device.major}{device.minor}"
+    # Drivers reserve differing amounts, so one model's memory varies by some hundred MiB.
+    memory_gib = 4 * round(device.total_memory / (4 << 30))
+    return Gpu(arch, device.multi_processor_count, memory_gib, device.warp_size, device.name)
+
+
+def default_index() -> int:
+    return torch.cuda.current_device() if torch.cuda.is_available() else CPU_INDEX
+
+
+def torch_device(index: int) -> torch.device:
+    return torch.device("cpu") if index == CPU_INDEX else torch.device("cuda", index)
+
+
+def capturing(index: int) -> bool:
+    return index != CPU_INDEX and torch.cuda.is_current_stream_capturing()

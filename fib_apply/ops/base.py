@@ -1,0 +1,115 @@
+"""The interface of an op: one piece of maths with all of its constants fixed."""
+
+import dataclasses
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from fib_apply.ops.sizes import Case, Size
+
+DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
+# Sizes are cut down where kernels run in an interpreter or an emulator.
+SMALL_ROWS, SMALL_LENGTH = 4, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Op(ABC):
+    kind: ClassVar[str]
+    op_type: ClassVar[str]
+    # Input scales that a check goes through. They must expose every constant.
+    magnitudes: ClassVar[tuple[float, ...]]
+
+    dtype: str
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {"kind": self.kind, **dataclasses.asdict(self)}
+
+    @property
+    def name(self) -> str:
+        """The public definition's name if the maths is the same, else that name with suffixes."""
+        return self._name() + ("" if self.dtype == "bfloat16" else "_fp16")
+
+    def definition(self) -> dict[str, Any]:
+        """This op as a FlashInfer-Trace definition."""
+        fields = self._definition()
+        function, arguments = self._reference()
+        parameters = ", ".join(fields["inputs"])
+        passed = [f"{name}={name}" for name in fields["inputs"]]
+        passed += [f"{name}={value!r}" for name, value in arguments.items()]
+        source = (
+            f"import math\n\nimport torch\n\n\n{inspect.getsource(function)}\n\n"
+            f"def run({parameters}):\n    return {function.__name__}({', '.join(passed)})\n"
+        )
+        record = {"name": self.name, "op_type": self.op_type, **fields, "reference": source}
+        return {**record, "fib_apply": {"op": self.constants}}
+
+    def reference(self, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
+        """The definition's outputs, by plain torch."""
+        function, arguments = self._reference()
+        outputs = function(**inputs, **arguments)
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    @classmethod
+    @abstractmethod
+    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence["Op"]:
+        """Ops that a definition with these constant axes may mean. Its reference decides."""
+
+    @classmethod
+    @abstractmethod
+    def samples(cls) -> Sequence[tuple["Op", Case]]:
+        """Small problems that reach every path of a kernel, the most usual one first."""
+
+    @abstractmethod
+    def size(self, case: Case) -> Size: ...
+
+    @abstractmethod
+    def axes(self, case: Case) -> dict[str, int]:
+        """The values of the definition's variable axes."""
+
+    @abstractmethod
+    def case(self, axes: Mapping[str, int], stored: Mapping[str, Any]) -> Case:
+        """The problem of a workload, from its axes and its stored scalars and index tensors."""
+
+    @abstractmethod
+    def ladder(self, traced: Sequence[Size], small: bool) -> list[Case]:
+        """About two dozen problems around the traced sizes."""
+
+    @abstractmethod
+    def between(self, case: Case) -> Case:
+        """An awkward problem a little smaller than `case`, to check correctness off the ladder."""
+
+    @abstractmethod
+    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
+        """Fresh random values for the definition's inputs."""
+
+    @abstractmethod
+    def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
+        """The greatest error allowed in each element of an output, given in float32."""
+
+    @abstractmethod
+    def _name(self) -> str: ...
+
+    @abstractmethod
+    def _definition(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """A self-contained function of the inputs, and the constants to pass to it."""
+
+
+def axes_of(*variable: str, **constant: int) -> dict[str, dict[str, Any]]:
+    axes: dict[str, dict[str, Any]] = {name: {"type": "var"} for name in variable}
+    return axes | {name: {"type": "const", "value": value} for name, value in constant.items()}
+
+
+def tensor_of(dtype: str, *shape: str) -> dict[str, Any]:
+    return {"shape": list(shape), "dtype": dtype}

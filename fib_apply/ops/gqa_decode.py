@@ -1,0 +1,223 @@
+"""Grouped-query attention of one new token per request over a paged KV cache."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fib_apply.ops import sizes
+from fib_apply.ops.base import SMALL_LENGTH, SMALL_ROWS, Op, axes_of, tensor_of
+from fib_apply.ops.sizes import Case, Size
+
+MOST_REQUESTS = 4096
+
+
+def gqa_paged_decode(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    kv_indices: torch.Tensor,
+    sm_scale: float,
+    layout: str,
+    window_left: int,
+    soft_cap: float,
+    kv_last_page_len: "torch.Tensor | None" = None,
+) -> "tuple[torch.Tensor, torch.Tensor]":
+    if layout == "HND":
+        k_cache, v_cache = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
+    _, page_size, kv_heads, head_dim = k_cache.shape
+    output = torch.zeros(q.shape, dtype=q.dtype, device=q.device)
+    lse = torch.full(q.shape[:2], -math.inf, dtype=torch.float32, device=q.device)
+    starts = kv_indptr.tolist()
+    filled = [1] * len(q) if kv_last_page_len is None else kv_last_page_len.tolist()
+    for request in range(len(q)):
+        pages = kv_indices[starts[request] : starts[request + 1]].long()
+        end = (len(pages) - 1) * page_size + filled[request]
+        if len(pages) == 0 or end == 0:
+            continue
+        start = max(end - 1 - window_left, 0) if window_left >= 0 else 0
+        keys = k_cache[pages].flatten(0, 1)[start:end].float()
+        values = v_cache[pages].flatten(0, 1)[start:end].float()
+        queries = q[request].float().reshape(kv_heads, -1, head_dim)
+        scores = queries @ keys.permute(1, 2, 0) * sm_scale
+        if soft_cap > 0:
+            scores = soft_cap * torch.tanh(scores / soft_cap)
+        output[request] = (scores.softmax(-1) @ values.transpose(0, 1)).flatten(0, 1)
+        lse[request] = scores.logsumexp(-1).flatten() / math.log(2)
+    return output, lse
+
+
+@dataclasses.dataclass(frozen=True)
+class GqaDecode(Op):
+    kind = "gqa_paged_decode"
+    op_type = "gqa_paged"
+    # These scale the scores: flat attention shows a dropped token, large scores show the cap.
+    magnitudes = (1.0, 0.05, 12.0)
+
+    num_qo_heads: int
+    num_kv_heads: int
+    head_dim: int
+    page_size: int
+    layout: str = "NHD"
+    window_left: int = -1
+    soft_cap: float = 0.0
+
+    @classmethod
+    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
+        names = ("num_qo_heads", "num_kv_heads", "head_dim", "page_size")
+        if set(axes) != set(names):
+            return []
+        qo_heads, kv_heads, head_dim, page_size = (axes[name] for name in names)
+        return [cls(dtype, qo_heads, kv_heads, head_dim, page_size)]
+
+    @classmethod
+    def samples(cls) -> Sequence[tuple[Op, Case]]:
+        return [
+            (cls("bfloat16", 4, 1, 128, 1), Case(3, (601, 0, 5))),
+            (cls("float16", 6, 2, 64, 16, "HND", soft_cap=30.0), Case(2, (33, 16))),
+            (cls("bfloat16", 20, 1, 256, 5, window_left=70), Case(1, (91,))),
+        ]
+
+    def pages_of(self, case: Case) -> list[int]:
+        return [-(-length // self.page_size) for length in case.lengths]
+
+    def length_bucket(self, pages: int, rows: int) -> int:
+        # From pages alone: the fill of each last page may be known only on the device.
+        return sizes.bucket(pages * self.page_size / rows)
+
+    def size(self, case: Case) -> Size:
+        return Size(case.rows, self.length_bucket(sum(self.pages_of(case)), case.rows))
+
+    def axes(self, case: Case) -> dict[str, int]:
+        pages = sum(self.pages_of(case))
+        return {
+            "batch_size": case.rows,
+            "num_pages": max(pages, 1),
+            "len_indptr": case.rows + 1,
+            "num_kv_indices": pages,
+        }
+
+    def case(self, axes: Mapping[str, int], stored: Mapping[str, Any]) -> Case:
+        indptr = stored["kv_indptr"]
+        pages = indptr.diff()
+        last = stored.get("kv_last_page_len", torch.ones_like(pages))
+        lengths = torch.where(pages > 0, (pages - 1) * self.page_size + last, 0)
+        table = stored["kv_indices"][indptr[0] : indptr[-1]]
+        if len(table) != pages.sum() or (lengths < 0).any():
+            raise ValueError("kv_indptr does not describe kv_indices")
+        scalars = {"sm_scale": stored["sm_scale"]} if "sm_scale" in stored else {}
+        return Case(len(pages), tuple(lengths.tolist()), table, scalars)
+
+    def ladder(self, traced: Sequence[Size], small: bool) -> list[Case]:
+        capacity = max(size.capacity for size in traced)
+        batches = sorted({size.rows for size in traced})
+        if small:
+            batches = sorted({min(rows, SMALL_ROWS) for rows in (batches[0], batches[-1])})
+        elif len(batches) > 4 or not capacity:  # a graph's batch size never changes
+            batches = sizes.rungs(batches[0], batches[-1], 5)
+        longest = max(size.length for size in traced) * 4
+        shortest = max(min(size.length for size in traced) // 2, 1)
+        cases = []
+        for rows in batches:
+            high = sizes.longest_mean(rows, capacity or longest * rows)
+            high = min(high, SMALL_LENGTH) if small else high
+            low = 1 if capacity else min(shortest, high)
+            lengths = sizes.rungs(low, high, 3 if small else max(24 // len(batches), 5))
+            cases += [Case(rows, (length,) * rows) for length in lengths]
+            if rows > 1:
+                tail = min(capacity or high * rows // 2, sizes.LONGEST_REQUEST)
+                tail = min(tail, SMALL_LENGTH) if small else tail
+                for long in sorted({tail, max(tail // 16, 1)}):
+                    cases.append(Case(rows, (max(long // 256, 1),) * (rows - 1) + (long,)))
+        return cases
+
+    def between(self, case: Case) -> Case:
+        draw = torch.Generator().manual_seed(sum(case.lengths))
+        shares = torch.rand(case.rows, generator=draw).tolist()
+        lengths = [math.ceil(n * share) for n, share in zip(case.lengths, shares, strict=True)]
+        if case.rows > 2:
+            lengths[1] = 0
+        return dataclasses.replace(case, lengths=tuple(lengths), pages=None)
+
+    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
+        def normal(*shape: int, scale: float = 1.0) -> torch.Tensor:
+            return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)
+
+        def indices(values: Sequence[int]) -> torch.Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=device)
+
+        pages = self.pages_of(case)
+        if case.pages is None:
+            stored, table = sum(pages), torch.randperm(sum(pages), device=device)
+        else:  # compacted: the order and the sharing of pages stay, the unused pages go
+            used, table = case.pages.to(device).unique(return_inverse=True)
+            stored = len(used)
+        page = [self.page_size, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1]
+        last = [(length - 1) % self.page_size + 1 if length else 0 for length in case.lengths]
+        return {
+            "q": normal(case.rows, self.num_qo_heads, self.head_dim, scale=magnitude),
+            "k_cache": normal(max(stored, 1), *page, self.head_dim),
+            "v_cache": normal(max(stored, 1), *page, self.head_dim),
+            "kv_indptr": indices([0, *itertools.accumulate(pages)]),
+            "kv_indices": table.int(),
+            **({"kv_last_page_len": indices(last)} if self.page_size > 1 else {}),
+            "sm_scale": case.scalars.get("sm_scale", self.head_dim**-0.5),
+        }
+
+    def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
+        # flashinfer's tanh is a hardware approximation, good to 2**-11 of the cap.
+        score_error = self.soft_cap * 2**-11
+        error = torch.finfo(self.torch_dtype).eps + score_error
+        if name == "lse":  # its tensor-core kernel sums probabilities rounded to the dtype
+            return error + score_error + 1e-5 * expected.abs()
+        # Probabilities and partial results are rounded to the dtype before they are summed,
+        # so an element's error goes with the size of its whole row.
+        return 2 * error * (expected.abs() + expected.square().mean(-1, keepdim=True).sqrt())
+
+    def _name(self) -> str:
+        return (
+            f"{self.kind}_h{self.num_qo_heads}_kv{self.num_kv_heads}"
+            f"_d{self.head_dim}_ps{self.page_size}"
+            + ("_hnd" if self.layout == "HND" else "")
+            + (f"_window{self.window_left}" if self.window_left >= 0 else "")
+            + (f"_cap{self.soft_cap!r}" if self.soft_cap else "")
+        )
+
+    def _definition(self) -> dict[str, Any]:
+        heads = tensor_of(self.dtype, "batch_size", "num_qo_heads", "head_dim")
+        page = ["page_size", "num_kv_heads"][:: 1 if self.layout == "NHD" else -1]
+        cache = tensor_of(self.dtype, "num_pages", *page, "head_dim")
+        last = {"kv_last_page_len": tensor_of("int32", "batch_size")} if self.page_size > 1 else {}
+        return {
+            "description": "Decode attention over a paged cache. The LSE is in base 2.",
+            "tags": ["stage:decode", "fi_api:flashinfer.decode.BatchDecodeWithPagedKVCacheWrapper"],
+            "axes": axes_of(
+                *("batch_size", "num_pages", "len_indptr", "num_kv_indices"),
+                num_qo_heads=self.num_qo_heads,
+                num_kv_heads=self.num_kv_heads,
+                head_dim=self.head_dim,
+                page_size=self.page_size,
+            ),
+            "constraints": ["len_indptr == batch_size + 1"],
+            "inputs": {
+                "q": heads,
+                "k_cache": cache,
+                "v_cache": cache,
+                "kv_indptr": tensor_of("int32", "len_indptr"),
+                "kv_indices": tensor_of("int32", "num_kv_indices"),
+                **last,
+                "sm_scale": {"shape": None, "dtype": "float32"},
+            },
+            "outputs": {"output": heads, "lse": tensor_of("float32", "batch_size", "num_qo_heads")},
+        }
+
+    def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        constants = ("layout", "window_left", "soft_cap")
+        return gqa_paged_decode, {name: getattr(self, name) for name in constants}
+
+
+OPS = (GqaDecode,)

@@ -1,0 +1,157 @@
+"""Launches a Triton kernel without `kernel[grid]`'s 10 µs or more of argument binding."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import triton
+import wrapt
+
+from fib_apply import hardware
+from fib_apply.errors import Declined
+
+Config = Mapping[str, int]
+Launcher = Callable[..., None]
+
+ALIGNMENT = 16
+BUFFER_LIMIT = 2**31 - 1  # AMD builds another binary for storage past this size
+TRITON_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "kpack", "matrix_instr_nonkdim")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch. The kernel's parameters are its tensors, then its scalars, then its constants."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    tensors: Sequence[torch.Tensor]
+    specialised: int  # how many leading tensors Triton specialises on; the kernel exempts the rest
+    scalars: Sequence[float]
+    constants: Mapping[str, Any]
+    config: Config
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        options = {name: self.config[name] for name in TRITON_OPTIONS if name in self.config}
+        if self.config.get("pdl"):
+            options["launch_pdl"] = True
+        return {**self.constants, **options}
+
+    def run(self) -> None:
+        """Launch the ordinary way."""
+        self.kernel[self.grid](*self.tensors, *self.scalars, **self.keywords)
+
+
+def bind(launches: Sequence[Launch]) -> Launcher:
+    """Build and load `launches`, which share their tensors. Returns `launch(*tensors)`.
+
+    Scalars, constants and grids are fixed. The caller vouches that later tensors have the
+    device, dtypes, shapes and strides of these; what else Triton specialises on is checked here.
+    """
+    examples = launches[0].tensors
+    device = examples[0].get_device()
+    if not isinstance(launches[0].kernel, triton.runtime.JITFunction):
+        return _ordinary(launches)  # interpreted
+    with torch.cuda.device(device):  # a negative index leaves the current device alone
+        launch = _for_each_storage_size(launches) if _on_amd() else _direct(launches, examples)
+    return _on_device(launch, device) if torch.cuda.device_count() > 1 else launch
+
+
+def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Launcher:
+    specialised = launches[0].specialised
+    if any(tensor.data_ptr() % ALIGNMENT for tensor in examples[:specialised]):
+        raise _unaligned()
+    steps = []
+    for step in launches:
+        compiled = step.kernel.warmup(*examples, *step.scalars, grid=step.grid, **step.keywords)
+        compiled[step.grid]  # loads the binary, so that no launch fails after another has written
+        named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
+        tail = (*step.scalars, *(step.constants[name] for name in named))
+        if not _recognised(compiled, step.grid):
+            return _ordinary(launches)
+        steps.append((compiled.run, *step.grid, compiled.function, compiled.packed_metadata, tail))
+    driver = triton.runtime.driver.active
+    device, stream_of = driver.get_current_device(), driver.get_current_stream
+    data_ptr, gcd = torch.Tensor.data_ptr, math.gcd
+
+    def launch(*tensors: torch.Tensor) -> None:
+        pointers = [*map(data_ptr, tensors)]
+        if gcd(ALIGNMENT, *pointers[:specialised]) != ALIGNMENT:
+            raise _unaligned()
+        stream = stream_of(device)
+        for run, x, y, z, function, metadata, tail in steps:
+            run(x, y, z, stream, function, metadata, None, None, None, *pointers, *tail)
+
+    return launch
+
+
+def _recognised(compiled: Any, grid: tuple[int, int, int]) -> bool:
+    """Whether Triton itself passes a compiled kernel the arguments that `_direct` would."""
+    seen: list[Any] = []
+
+    class Recorder(wrapt.ObjectProxy):  # type: ignore[type-arg]
+        def run(self, *arguments: Any) -> None:
+            seen.extend(arguments)
+
+        def launch_metadata(self, *arguments: Any) -> None:
+            return None
+
+    stream, argument = object(), object()
+    try:
+        type(compiled).__getitem__(Recorder(compiled), grid)(argument, stream=stream)
+        head = [*grid, stream, compiled.function, compiled.packed_metadata, None]
+    except (AttributeError, TypeError):
+        return False
+    return seen[:7] == head and seen[9:] == [argument]  # two profiling hooks lie between
+
+
+def _for_each_storage_size(launches: Sequence[Launch]) -> Launcher:
+    examples = launches[0].tensors
+    specialised = launches[0].specialised
+    # Keep no example alive: one of them may be a whole KV cache.
+    launches = [replace(launch, tensors=()) for launch in launches]
+    variants: dict[tuple[bool, ...], Launcher] = {}
+
+    def variant(tensors: Sequence[torch.Tensor]) -> Launcher:
+        small = tuple([t.untyped_storage().nbytes() <= BUFFER_LIMIT for t in tensors[:specialised]])
+        if small not in variants:
+            if hardware.capturing(tensors[0].get_device()):
+                raise Declined("first seen under graph capture")
+            variants[small] = _direct(launches, tensors)
+        return variants[small]
+
+    variant(examples)
+    return lambda *tensors: variant(tensors)(*tensors)
+
+
+def _ordinary(launches: Sequence[Launch]) -> Launcher:
+    specialised = launches[0].specialised
+    steps = [(step.kernel[step.grid], step.scalars, step.keywords) for step in launches]
+
+    def launch(*tensors: torch.Tensor) -> None:
+        if any(tensor.data_ptr() % ALIGNMENT for tensor in tensors[:specialised]):
+            raise _unaligned()
+        for run, scalars, keywords in steps:
+            run(*tensors, *scalars, **keywords)
+
+    return launch
+
+
+def _on_device(launch: Launcher, device: int) -> Launcher:
+    def guarded(*tensors: torch.Tensor) -> None:
+        if torch.cuda.current_device() == device:
+            return launch(*tensors)
+        with torch.cuda.device(device):
+            return launch(*tensors)
+
+    return guarded
+
+
+def _on_amd() -> bool:
+    return bool(triton.runtime.driver.active.get_current_target().backend == "hip")
+
+
+def _unaligned() -> Declined:
+    return Declined(f"a tensor is not aligned to {ALIGNMENT} bytes")

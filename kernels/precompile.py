@@ -1,0 +1,83 @@
+"""Compiles launches for a named target, with no GPU, in other processes.
+
+The binaries land in Triton's disk cache, where a later launch finds them.
+"""
+
+import importlib
+import multiprocessing
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+
+from fib_apply.kernels.launcher import ALIGNMENT, BUFFER_LIMIT, Launch
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """All that Triton's specialisation reads of a tensor."""
+
+    dtype: torch.dtype
+    misalignment: int
+    large: bool
+
+    def data_ptr(self) -> int:
+        return self.misalignment
+
+    def ptr_range(self) -> int:
+        return BUFFER_LIMIT + self.large
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A launch without its tensors, so that it can travel to another process."""
+
+    module: str
+    kernel: str
+    arguments: Sequence[Any]
+    keywords: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Recipe":
+        pointers = [
+            Pointer(t.dtype, t.data_ptr() % ALIGNMENT, t.untyped_storage().nbytes() > BUFFER_LIMIT)
+            for t in launch.tensors
+        ]
+        # Shipped kernels exempt their integers from specialisation, so only the type counts.
+        scalars = [type(value)(2) if abs(value) < 2**31 else value for value in launch.scalars]
+        function = launch.kernel.fn
+        return cls(function.__module__, function.__name__, (*pointers, *scalars), launch.keywords)
+
+
+class _AbsentDriver:
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def get_current_target(self) -> Any:
+        return self.target
+
+    def get_current_device(self) -> Any:
+        return self.target  # Triton keeps a compiler for each "device"
+
+    def get_current_stream(self, device: Any) -> int:
+        return 0
+
+
+def compile_for(target: Any, recipe: Recipe) -> Any:
+    """Triton's compiled kernel. This replaces the process's driver: never call it in a server."""
+    triton.runtime.driver.set_active(_AbsentDriver(target))
+    kernel = getattr(importlib.import_module(recipe.module), recipe.kernel)
+    return kernel.warmup(*recipe.arguments, grid=(1,), **recipe.keywords)
+
+
+def pool(most: int = 16) -> ProcessPoolExecutor:
+    workers = min(len(os.sched_getaffinity(0)), most)
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+
+
+def fill_cache(target: Any, recipe: Recipe) -> None:
+    compile_for(target, recipe)
