@@ -24,10 +24,9 @@ OPS = (GqaDecode,)
 VECTOR = 8  # elements in a 16-byte load
 QUERY_ROWS = 16  # the least that a matrix instruction takes
 MERGE_PER_LANE = 64  # partial results that a lane holds at once
-UNSPECIALISED = [
-    *("lse", "indptr", "indices", "last_page_len", "counters", "batch", "shares", "q_stride"),
-    *("q_head_stride", "page_stride", "token_stride", "kv_head_stride", "v_offset"),
-]
+INDEX_TENSORS = ["lse", "indptr", "indices", "last_page_len", "counters"]
+SCHEDULE = ["batch", "shares", "min_tiles", "max_splits"]
+STRIDES = ["q_stride", "q_head_stride", "page_stride", "token_stride", "kv_head_stride", "v_offset"]
 
 
 @triton.jit
@@ -48,19 +47,19 @@ def _splits(  # type: ignore[no-untyped-def]
     last_page_len,
     batch,
     shares,
+    min_tiles,
+    max_splits,
     BATCH: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     TOKENS: tl.constexpr,
-    MIN_TILES: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ):
     """The number of splits of each request. They add up to less than `shares + batch`."""
     requests = tl.arange(0, BATCH)
     _, start, end = _extent(indptr, last_page_len, requests, requests < batch, PAGE, WINDOW)
     tiles = tl.cdiv(end - start, TOKENS)
-    share = tl.maximum(tl.cdiv(tl.sum(tiles), shares), MIN_TILES)
-    return tl.minimum(tl.maximum(tl.cdiv(tiles, share), 1), MAX_SPLITS)
+    share = tl.maximum(tl.cdiv(tl.sum(tiles), shares), min_tiles)
+    return tl.minimum(tl.maximum(tl.cdiv(tiles, share), 1), max_splits)
 
 
 @triton.jit
@@ -98,7 +97,7 @@ def _merge(  # type: ignore[no-untyped-def]
     return output / total[:, None], top + tl.log2(total)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=INDEX_TENSORS + SCHEDULE + STRIDES)
 def _attend(  # type: ignore[no-untyped-def]
     q,
     k,
@@ -112,6 +111,8 @@ def _attend(  # type: ignore[no-untyped-def]
     counters,
     batch,
     shares,
+    min_tiles,
+    max_splits,
     q_stride,
     q_head_stride,
     page_stride,
@@ -130,8 +131,6 @@ def _attend(  # type: ignore[no-untyped-def]
     LSE: tl.constexpr,
     BATCH: tl.constexpr,
     TOKENS: tl.constexpr,
-    MIN_TILES: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
     MERGE_HEADS: tl.constexpr,
     MERGE_STEP: tl.constexpr,
     XCDS: tl.constexpr,
@@ -149,7 +148,7 @@ def _attend(  # type: ignore[no-untyped-def]
     # The plan's lengths were written before the launch ahead of this one, so reading them
     # need not wait for it. flashinfer's own kernel makes the same assumption.
     counts = _splits(
-        indptr, last_page_len, batch, shares, BATCH, PAGE, WINDOW, TOKENS, MIN_TILES, MAX_SPLITS
+        indptr, last_page_len, batch, shares, min_tiles, max_splits, BATCH, PAGE, WINDOW, TOKENS
     )
     ends = tl.cumsum(counts, 0)
     mine = (ends - counts <= slot) & (slot < ends)
@@ -230,7 +229,7 @@ def _attend(  # type: ignore[no-untyped-def]
                     tl.store(lse + request * HEADS + its, merged_lse, real)
 
 
-@triton.jit(do_not_specialize=UNSPECIALISED[:7])
+@triton.jit(do_not_specialize=INDEX_TENSORS + SCHEDULE)
 def _merge_splits(  # type: ignore[no-untyped-def]
     q,
     k,
@@ -244,6 +243,8 @@ def _merge_splits(  # type: ignore[no-untyped-def]
     counters,
     batch,
     shares,
+    min_tiles,
+    max_splits,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -251,8 +252,6 @@ def _merge_splits(  # type: ignore[no-untyped-def]
     LSE: tl.constexpr,
     BATCH: tl.constexpr,
     TOKENS: tl.constexpr,
-    MIN_TILES: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
     MERGE_HEADS: tl.constexpr,
     MERGE_STEP: tl.constexpr,
     PDL: tl.constexpr,
@@ -260,7 +259,7 @@ def _merge_splits(  # type: ignore[no-untyped-def]
     """The second launch: a program for each request and few heads."""
     request = tl.program_id(1)
     counts = _splits(
-        indptr, last_page_len, batch, shares, BATCH, PAGE, WINDOW, TOKENS, MIN_TILES, MAX_SPLITS
+        indptr, last_page_len, batch, shares, min_tiles, max_splits, BATCH, PAGE, WINDOW, TOKENS
     )
     requests = tl.arange(0, BATCH)
     found = tl.sum(tl.where(requests < request, counts << 10, (requests == request) * counts))
@@ -327,8 +326,6 @@ def launches(
         # Few classes of batch size, since each is another binary.
         "BATCH": next(size for size in (1, 32, 256, 1024, MOST_REQUESTS) if batch <= size),
         "TOKENS": tokens,
-        "MIN_TILES": config["min_tiles"],
-        "MAX_SPLITS": min(config["max_splits"], 512),  # `_attend` packs it into 9 bits
         "PDL": config.get("pdl", 0),
     }
     merge_heads = min(triton.next_power_of_2(group), QUERY_ROWS)
@@ -343,7 +340,8 @@ def launches(
         "XCDS": xcds,
     }
     strides = (stride // VECTOR for stride in (*q.stride()[:2], *cache_strides))
-    scalars = (batch, shares, *strides, sm_scale * math.log2(math.e), v_scale, empty_lse)
+    limits = (batch, shares, config["min_tiles"], min(config["max_splits"], 512))  # 9 bits
+    scalars = (*limits, *strides, sm_scale * math.log2(math.e), v_scale, empty_lse)
     units = triton.cdiv((shares + batch - 1) * op.num_kv_heads, xcds) * xcds
     grid = (units * per_slot // op.num_kv_heads, 1, 1)
     steps = [Launch(_attend, grid, tensors, 5, scalars, constants, config)]
@@ -352,7 +350,7 @@ def launches(
         step = min(lanes * MERGE_PER_LANE // 2 // (merge_heads * dim), config["max_splits"])
         constants = {**schedule, "MERGE_HEADS": merge_heads, "MERGE_STEP": max(step, 1)}
         grid = (triton.cdiv(heads, merge_heads), batch, 1)
-        steps.append(Launch(_merge_splits, grid, tensors, 5, (batch, shares), constants, config))
+        steps.append(Launch(_merge_splits, grid, tensors, 5, limits, constants, config))
     return steps
 
 

@@ -37,7 +37,8 @@ class Launch:
         options = {name: self.config[name] for name in TRITON_OPTIONS if name in self.config}
         if self.config.get("pdl"):
             options["launch_pdl"] = True
-        return {**self.constants, **options}
+        # Stated, since Triton warns that its default will change.
+        return {**self.constants, **options, "enable_fp_fusion": True}
 
     def run(self) -> None:
         """Launch the ordinary way."""
