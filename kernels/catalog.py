@@ -6,7 +6,7 @@ A kernel is a module of this package with:
 - `launches(op, config, gpu, ...)`, which its adapter calls with the operands;
 - `from_inputs(op, config, gpu, inputs)`, the same from a definition's inputs, with the outputs.
 
-`spaces/<module>.json` lists its configurations for each architecture, the default first.
+`spaces/<architecture>.json` lists each module's configurations, the default first.
 """
 
 import functools
@@ -46,9 +46,13 @@ class Kernel:
         return type(op) in self.module.OPS and bool(self.module.supports(op))
 
     def space(self, arch: str) -> list[Config]:
-        spaces = orjson.loads((FOLDER / "spaces" / f"{self.stem}.json").read_bytes())
-        configs: list[Config] = spaces.get(arch, spaces["portable"])
-        return configs
+        return _spaces(arch).get(self.stem) or _spaces("portable")[self.stem]
+
+
+def _spaces(arch: str) -> dict[str, list[Config]]:
+    path = FOLDER / "spaces" / f"{arch}.json"
+    spaces: dict[str, list[Config]] = orjson.loads(path.read_bytes()) if path.exists() else {}
+    return spaces
 
 
 @functools.cache
