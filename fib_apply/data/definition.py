@@ -169,7 +169,7 @@ class Definition(ExtendedRecord):
             for axis, size in zip(spec.shape, shape, strict=True):
                 if axis in var_axes and values.setdefault(axis, size) != size:
                     raise ValueError(
-                        f"Axis {axis!r} has different values: {values[axis]}, and {size} in {name!r}"
+                        f"Axis {axis!r} has different values: {values[axis]} and {size}"
                     )
         if missing := [axis for axis in var_axes if axis not in values]:
             raise ValueError(f"Missing values for variable axes {missing}: no input has them")

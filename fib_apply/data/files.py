@@ -32,6 +32,10 @@ def read_document(path: Path) -> bytes:
 
 
 def locked(root: Path) -> AbstractContextManager[object]:
+    """The dataset's write lock, which a thread may take again while it holds it.
+
+    filelock counts holds per thread, and a forked child starts with none.
+    """
     return FileLock(root.resolve() / ".fib_apply.lock", is_singleton=True)
 
 

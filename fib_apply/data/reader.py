@@ -1,20 +1,25 @@
 """Reads a dataset's folders. A bad record costs only itself, and nothing is created."""
 
+import gc
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from pydantic import ValidationError
+import orjson
+from pydantic import TypeAdapter, ValidationError
 
 from fib_apply.data.definition import Definition
 from fib_apply.data.dialects import parse
 from fib_apply.data.files import read_document, read_lines
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Trace
+from fib_apply.data.workload import InputSpec
 
 NamedT = TypeVar("NamedT", Definition, Solution)
+_INPUT_SPEC: TypeAdapter[InputSpec] = TypeAdapter(InputSpec)
 
 
 @dataclass(frozen=True)
@@ -71,15 +76,43 @@ class NamedRecords(Generic[NamedT]):
 
 def read_traces(folder: Path, problems: list[Problem]) -> Iterator[tuple[Path, int, Trace]]:
     """Each trace under `folder`, with its file and line."""
+    known_inputs: dict[bytes, InputSpec] = {}
     for path in _find_files(folder, ".jsonl", problems):
         try:
             for number, line in read_lines(path):
                 try:
-                    yield path, number, parse(Trace, line)
+                    yield path, number, _parse_trace(line, known_inputs)
                 except ValueError as error:
                     problems.append(Problem(path, number, _describe(error)))
         except OSError as error:
             problems.append(Problem(path, 1, _describe(error)))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Records hold no cycles, yet scanning them for some takes most of a large dataset's load."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _parse_trace(line: bytes, known_inputs: dict[bytes, InputSpec]) -> Trace:
+    """As `parse`, but equal inputs become one object: they would be half of a trace's memory."""
+    try:
+        fields = orjson.loads(line)
+        inputs = fields["workload"]["inputs"]
+        for name, spec in inputs.items():
+            key = orjson.dumps(spec)
+            if key not in known_inputs:
+                known_inputs[key] = _INPUT_SPEC.validate_python(spec)
+            inputs[name] = known_inputs[key]
+        return Trace.model_validate(fields)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return parse(Trace, line)  # An older dialect, or a fault for it to name.
 
 
 def _find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[Path]:

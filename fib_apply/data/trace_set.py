@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from fib_apply.data import files, runnable
 from fib_apply.data.definition import Definition
-from fib_apply.data.reader import NamedRecords, Problem, read_traces
+from fib_apply.data.reader import NamedRecords, Problem, collector_paused, read_traces
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Performance, Trace
 from fib_apply.data.workload import Workload
@@ -50,7 +50,8 @@ class TraceSet:
         root = dataset_path(path)
         root.mkdir(parents=True, exist_ok=True)
         dataset = cls(root)
-        dataset._read()
+        with collector_paused():
+            dataset._read()
         return dataset
 
     @property
@@ -155,7 +156,7 @@ class TraceSet:
         return True
 
     def add_solution(self, solution: Solution, *, replace: bool = False) -> None:
-        """Add `solution`. Another one of its name raises ValueError, unless it is to be replaced."""
+        """Add `solution`. A different one of the same name raises ValueError, unless replaced."""
         op_type = self._definition(solution.definition).op_type
         if not replace:
             _refuse_other(self.get_solution(solution.name), solution)

@@ -2,21 +2,26 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from fib_apply.data.record import ExtendedRecord, NonEmptyString, NonNegativeInt, Record
 
 
-class RandomInput(Record):
+class _Input(Record):
+    # Frozen, so that the traces of a dataset can share equal inputs.
+    model_config = ConfigDict(frozen=True)
+
+
+class RandomInput(_Input):
     type: Literal["random"] = "random"
 
 
-class ScalarInput(Record):
+class ScalarInput(_Input):
     type: Literal["scalar"] = "scalar"
     value: int | float | bool
 
 
-class SafetensorsInput(Record):
+class SafetensorsInput(_Input):
     """One tensor of a blob. `path` is relative to the dataset's root."""
 
     type: Literal["safetensors"] = "safetensors"
