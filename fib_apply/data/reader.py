@@ -16,10 +16,10 @@ from fib_apply.data.dialects import parse
 from fib_apply.data.files import read_document, read_lines
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Trace
-from fib_apply.data.workload import InputSpec
+from fib_apply.data.workload import InputSpec, TaggedInputSpec
 
 NamedT = TypeVar("NamedT", Definition, Solution)
-_INPUT_SPEC: TypeAdapter[InputSpec] = TypeAdapter(InputSpec)
+_INPUT_SPEC: TypeAdapter[InputSpec] = TypeAdapter(TaggedInputSpec)
 
 
 @dataclass(frozen=True)

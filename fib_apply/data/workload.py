@@ -30,11 +30,12 @@ class SafetensorsInput(_Input):
 
 
 InputSpec = RandomInput | SafetensorsInput | ScalarInput
+TaggedInputSpec = Annotated[InputSpec, Field(discriminator="type")]
 
 
 class Workload(ExtendedRecord):
     """Values for a definition's var axes, and its inputs. An input that is not listed is random."""
 
     axes: dict[str, NonNegativeInt]
-    inputs: dict[str, Annotated[InputSpec, Field(discriminator="type")]]
+    inputs: dict[str, TaggedInputSpec]
     uuid: NonEmptyString
