@@ -11,6 +11,7 @@ from fib_apply.cpu_backend._compiled import FP8, HALF, CompiledModule, check, re
 # Those of flashinfer 0.7.8; 0.5.3 lacks 6 and 16. Tensor cores take any.
 _PLAIN_GROUP_SIZES = (1, 2, 3, 4, 6, 8, 16)
 _NON_CAUSAL = 0
+_SINKS = 26  # Position among the options of `paged_run`.
 
 
 class _AttentionModule(CompiledModule):
@@ -76,7 +77,7 @@ class _AttentionModule(CompiledModule):
             visible = slice(max(length - 1 - window_left, 0) if windowed else 0, length)
             keys = k_cache[pages].flatten(0, 1)[visible].float()
             values = v_cache[pages].flatten(0, 1)[visible].float()
-            queries = q[request].unflatten(0, (kv_heads, -1)).float()
+            queries = q[request].reshape(kv_heads, -1, self._head_dim).float()
             with torch.autocast("cpu", enabled=False):
                 scores = torch.einsum("hgd,thd->hgt", queries, keys) * scale
                 if self._use_soft_cap:
@@ -99,9 +100,8 @@ class DecodeModule(_AttentionModule):
         return [batch_size]
 
     def run(self, float_workspace: Tensor, int_workspace: Tensor, *args: Any) -> None:
-        # What lies between the window and these four differs by release.
-        soft_cap, scale, _rope_scale, _rope_theta = args[-4:]
-        self._attend(*args[:11], soft_cap=soft_cap, scale=scale)
+        # Releases differ after the window, but all end with soft cap, scale and two rope values.
+        self._attend(*args[:11], *args[-4:-2])
 
 
 class TensorCoreModule(_AttentionModule):
@@ -135,6 +135,9 @@ class TensorCoreModule(_AttentionModule):
     ) -> None:
         if mask_mode != _NON_CAUSAL:
             raise NotImplementedError("fib_apply's CPU back end has no attention masks")
+        # 0.5.3 ignores sinks. Later releases refuse them, and pass block scales after them.
+        if len(options) > _SINKS + 1 and any(x is not None for x in options[_SINKS : _SINKS + 3]):
+            raise NotImplementedError("fib_apply's CPU back end has no sinks or block scales")
         # Releases after 0.2.5 put `enable_pdl` and three more mask tensors ahead of these two.
         soft_cap, scale = options[3:5] if len(options) == 7 else options[7:9]
         cache = (k_cache, v_cache, indptr, indices, last_page_len)

@@ -6,6 +6,7 @@ integers, and its casts do not round to nearest even. Casts, binary operations, 
 The names patched here are private to Triton, and the same in 3.6 and 3.9.
 """
 
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,11 @@ def _interpret_existing_functions() -> None:
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
         return interpreter.InterpretedFunction(self.fn).run(*args, **kwargs)
 
+    def bind(self: Any, instance: Any, owner: type) -> Any:
+        # Some serve as tensor methods, such as `x.sum()`.
+        return self if instance is None else MethodType(self, instance)
+
+    JITFunction.__get__ = bind
     JITFunction.__call__ = call
     JITFunction.run = run
 

@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import fib_apply
+
+LATE = """
+import flashinfer, torch
+from fib_apply import cpu_backend
+
+def public():
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+    return flashinfer.norm.rmsnorm, dict(vars(wrapper)), torch.empty, torch.cuda.device
+
+before = public()
+assert not cpu_backend.installed()
+cpu_backend.install()
+getter = flashinfer.norm.get_norm_module
+cpu_backend.install()
+assert flashinfer.norm.get_norm_module is getter
+assert public() == before
+print(flashinfer.rmsnorm(torch.full([1, 8], 4.0).half(), torch.ones(8).half()).sum().item())
+"""
+
+EARLY = """
+import sys
+from fib_apply import cpu_backend
+
+cpu_backend.install()
+print(cpu_backend.installed(), sys.modules.keys() & {"torch", "triton", "flashinfer"})
+"""
+
+TRITON_FIRST = """
+import torch, triton, triton.language as tl
+from fib_apply import cpu_backend
+
+@triton.jit
+def spread(x):
+    values = tl.load(x + tl.arange(0, 4))
+    tl.store(x, tl.max(values, 0) - values.min(0) + tl.sum(values + tl.zeros([4], tl.float32)))
+
+cpu_backend.install()
+x = torch.tensor([1.0, 2.0, 3.0, 4.0])
+spread[(1,)](x)
+print(x[0].item())
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(program):
+        (tmp_path / "program.py").write_text(program)
+        folders = [str(Path(fib_apply.__file__).parents[1]), os.getenv("PYTHONPATH")]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+        environment.pop("TRITON_INTERPRET", None)
+        command = [sys.executable, tmp_path / "program.py"]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return run
+
+
+def test_an_early_install_imports_nothing_heavy(run):
+    assert run(EARLY).stdout == "True set()\n"
+
+
+def test_a_late_install_leaves_public_functions_and_torch_alone(run):
+    assert run(LATE).stdout == "8.0\n"
+
+
+def test_kernels_defined_before_the_install_are_interpreted(run):
+    assert run(TRITON_FIRST).stdout == "13.0\n"
+
+
+def test_a_package_that_does_not_fit_still_imports(run, tmp_path):
+    (tmp_path / "triton.py").touch()
+    (tmp_path / "torch.py").touch()
+    (line,) = run(EARLY + "import triton").stderr.splitlines()
+    assert "does not fit this triton" in line
