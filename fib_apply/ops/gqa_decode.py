@@ -12,8 +12,6 @@ from fib_apply.ops import sizes
 from fib_apply.ops.base import SMALL_LENGTH, SMALL_ROWS, Op, axes_of, tensor_of
 from fib_apply.ops.sizes import Case, Size
 
-MOST_REQUESTS = 4096
-
 
 def gqa_paged_decode(
     q: torch.Tensor,
@@ -80,6 +78,7 @@ class GqaDecode(Op):
             (cls("bfloat16", 4, 1, 128, 1), Case(3, (601, 0, 5))),
             (cls("float16", 6, 2, 64, 16, "HND", soft_cap=30.0), Case(2, (33, 16))),
             (cls("bfloat16", 20, 1, 256, 5, window_left=70), Case(1, (91,))),
+            (cls("bfloat16", 6, 1, 64, 1), Case(33, (1,) * 32 + (1030,))),
         ]
 
     def pages_of(self, case: Case) -> list[int]:
@@ -154,7 +153,7 @@ class GqaDecode(Op):
         if case.pages is None:
             stored, table = sum(pages), torch.randperm(sum(pages), device=device)
         else:  # compacted: the order and the sharing of pages stay, the unused pages go
-            used, table = case.pages.to(device).unique(return_inverse=True)
+            used, table = torch.unique(case.pages.to(device), return_inverse=True)
             stored = len(used)
         page = [self.page_size, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1]
         last = [(length - 1) % self.page_size + 1 if length else 0 for length in case.lengths]
@@ -175,8 +174,9 @@ class GqaDecode(Op):
         if name == "lse":  # its tensor-core kernel sums probabilities rounded to the dtype
             return error + score_error + 1e-5 * expected.abs()
         # Probabilities and partial results are rounded to the dtype before they are summed,
-        # so an element's error goes with the size of its whole row.
-        return 2 * error * (expected.abs() + expected.square().mean(-1, keepdim=True).sqrt())
+        # so an element's error goes with the size of its whole row. The two sides' roundings
+        # add up to a deviation of about 0.4 eps of it; 3 eps is seven such deviations.
+        return error * (2 * expected.abs() + 3 * expected.square().mean(-1, keepdim=True).sqrt())
 
     def _name(self) -> str:
         return (
