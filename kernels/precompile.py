@@ -4,11 +4,11 @@ The binaries land in Triton's disk cache, where a later launch finds them.
 """
 
 import importlib
-import multiprocessing
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any
 
 import torch
@@ -74,9 +74,24 @@ def compile_for(target: Any, recipe: Recipe) -> Any:
     return kernel.warmup(*recipe.arguments, grid=(1,), **recipe.keywords)
 
 
+class _Compiler(SpawnProcess):
+    def start(self) -> None:
+        # Triton reads this as it is imported, which is before a pool's initializer could run.
+        interpret = os.environ.pop("TRITON_INTERPRET", None)
+        try:
+            super().start()
+        finally:
+            if interpret is not None:
+                os.environ["TRITON_INTERPRET"] = interpret
+
+
+class _Compilers(SpawnContext):
+    Process = _Compiler
+
+
 def pool(most: int = 16) -> ProcessPoolExecutor:
-    workers = min(len(os.sched_getaffinity(0)), most)
-    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    """Processes in which kernels are compiled, even if this one interprets them."""
+    return ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), most), _Compilers())
 
 
 def fill_cache(target: Any, recipe: Recipe) -> None:
