@@ -64,14 +64,13 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
     specialised = launches[0].specialised
     if any(tensor.data_ptr() % ALIGNMENT for tensor in examples[:specialised]):
         raise _unaligned()
+    binaries = [_load(step, examples) for step in launches]
     steps = []
-    for step in launches:
-        compiled = step.kernel.warmup(*examples, *step.scalars, grid=step.grid, **step.keywords)
-        compiled[step.grid]  # loads the binary, so that no launch fails after another has written
-        named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
-        tail = (*step.scalars, *(step.constants[name] for name in named))
+    for step, compiled in zip(launches, binaries, strict=True):
         if not _recognised(compiled, step.grid):
             return _ordinary(launches)
+        named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
+        tail = (*step.scalars, *(step.constants[name] for name in named))
         steps.append((compiled.run, *step.grid, compiled.function, compiled.packed_metadata, tail))
     driver = triton.runtime.driver.active
     device, stream_of = driver.get_current_device(), driver.get_current_stream
@@ -86,6 +85,12 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
             run(x, y, z, stream, function, metadata, None, None, None, *pointers, *tail)
 
     return launch
+
+
+def _load(step: Launch, examples: Sequence[torch.Tensor]) -> Any:
+    compiled = step.kernel.warmup(*examples, *step.scalars, grid=step.grid, **step.keywords)
+    compiled[step.grid]  # loads the binary, so that no launch fails after another has written
+    return compiled
 
 
 def _recognised(compiled: Any, grid: tuple[int, int, int]) -> bool:

@@ -1,0 +1,171 @@
+"""What `test_launcher` does in a process with a stand-in HIP. Each returns what it observed."""
+
+import dataclasses
+import gc
+import weakref
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from triton.compiler import CompiledKernel
+from triton.runtime import JITFunction
+
+from fib_apply import hardware
+from fib_apply.errors import Declined
+from fib_apply.kernels import launcher, trials
+from tests.kernels.stand_in_hip import StandInHip
+
+hip = None
+
+
+class Outcome(NamedTuple):
+    bound: list  # what reached HIP from `bind`'s launcher
+    ordinary: list | None  # and from `kernel[grid]`, unless the call was declined
+    declined: str | None
+    went_through_jit: bool
+    modules_loaded: int  # by the call, as opposed to by `bind`
+
+
+def start(arch, folder):
+    global hip
+    hip = StandInHip(arch, folder)
+
+
+def usual_trial(arch, kind, large=False):
+    """The default configuration on an op's most usual problem."""
+    return next(t for t in trials.trials(arch) if t.op.kind == kind and t.large == large)
+
+
+def _launches(kind, large=False):
+    trial = usual_trial(hip.gpu.arch, kind, large)
+    return trial.launches(hip.gpu, trial.placed(trial.inputs()))[0]
+
+
+def _bind(kind):
+    launches = _launches(kind)
+    for launch in launches:
+        launch.kernel.device_caches.clear()  # so that it is loaded anew
+    return launcher.bind(launches), launches
+
+
+def _call(bound, launches, tensors):
+    declined, loaded = None, hip.modules_loaded
+
+    def call():
+        nonlocal declined
+        try:
+            bound(*tensors)
+        except Declined as reason:
+            declined = str(reason)
+
+    def call_ordinarily():
+        for launch in launches:
+            dataclasses.replace(launch, tensors=tensors).run()
+
+    with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as jit:
+        seen = hip.record(launches, call)
+    loaded = hip.modules_loaded - loaded
+    ordinary = None if declined else hip.record(launches, call_ordinarily)
+    return Outcome(seen, ordinary, declined, jit.called, loaded)
+
+
+def other_tensors(kind, sizes):
+    """Bind, then call with fresh tensors of each size of storage, each on another stream."""
+    bound, launches = _bind(kind)
+    outcomes = []
+    for large in sizes:
+        hip.stream += 1
+        outcomes.append(_call(bound, launches, _launches(kind, large)[0].tensors))
+    return outcomes
+
+
+def each_tensor_moved(kind, elements):
+    """Call with one tensor at a time lying `elements` into its storage."""
+    bound, launches = _bind(kind)
+    outcomes = []
+    for position, tensor in enumerate(launches[0].tensors):
+        tensors = list(launches[0].tensors)
+        tensors[position] = tensor.new_empty(elements + tensor.numel())[elements:].view_as(tensor)
+        outcomes.append(_call(bound, launches, tensors))
+    return launches[0].specialised, outcomes
+
+
+def at_the_buffer_limit(kind):
+    """Call with a first tensor whose storage is just under 2 GiB, then exactly that."""
+    bound, launches = _bind(kind)
+    first, *others = launches[0].tensors
+    outcomes = []
+    for size in (2**31 - 1, 2**31):
+        tensor = first.new_empty(0).set_(torch.UntypedStorage(size), 0, first.shape)
+        outcomes.append(_call(bound, launches, [tensor, *others]))
+    return outcomes
+
+
+def under_capture(kind):
+    """Call with the size of storage that was bound, then with the other."""
+    bound, launches = _bind(kind)
+    with mock.patch.object(hardware, "capturing", return_value=True):
+        return [_call(bound, launches, _launches(kind, x)[0].tensors) for x in (False, True)]
+
+
+def _with_an_extra_argument(self, grid):
+    self._init_handles()
+
+    def runner(*arguments, stream=None):
+        head = (*grid, stream, self.function, self.packed_metadata, None, None, None)
+        self.run(*head, "extra", *arguments)
+
+    return runner
+
+
+def _without_a_stream(self, grid):
+    self._init_handles()
+    return lambda *arguments: None
+
+
+def _with_another_method(self, grid):
+    self._init_handles()
+    return lambda *arguments, stream=None: self.start(grid, stream, arguments)
+
+
+OTHER_INTERFACES = {
+    "extra argument": _with_an_extra_argument,
+    "no stream": _without_a_stream,
+    "another method": _with_another_method,
+}
+
+
+def other_interface(kind, name):
+    with mock.patch.object(CompiledKernel, "__getitem__", OTHER_INTERFACES[name]):
+        bound, launches = _bind(kind)
+        return _call(bound, launches, _launches(kind)[0].tensors)
+
+
+def tensors_kept_alive(kind):
+    _bound, launches = _bind(kind)
+    references = [weakref.ref(tensor) for tensor in launches[0].tensors]
+    del launches
+    gc.collect()
+    return sum(reference() is not None for reference in references)
+
+
+def parameter_roles():
+    """For each launch of each trial: its parameters' roles, as declared and as it passes them."""
+    roles = {}
+    for trial in trials.trials(hip.gpu.arch, everything=True):
+        for launch in [] if trial.large else trial.launches(hip.gpu, trial.inputs())[0]:
+            passed = ["specialised"] * launch.specialised
+            passed += ["exempt"] * (len(launch.tensors) - launch.specialised)
+            passed += ["float" if isinstance(x, float) else "exempt" for x in launch.scalars]
+            passed += ["constant"] * len(launch.constants)
+            for parameter, role in zip(launch.kernel.params, passed, strict=True):
+                if role != "float":  # Triton never specialises on one
+                    name = f"{launch.kernel.__name__}.{parameter.name}"
+                    roles.setdefault(name, set()).update([role, _declared(parameter)])
+    return roles
+
+
+def _declared(parameter):
+    if parameter.is_constexpr:
+        return "constant"
+    return "exempt" if parameter.do_not_specialize else "specialised"

@@ -1,0 +1,102 @@
+"""The direct launcher, through Triton's real AMD driver and a stand-in HIP library."""
+
+import functools
+
+import pytest
+
+from fib_apply.kernels import catalog, precompile, trials
+from fib_apply.kernels.amd_report import ARCHITECTURES
+from tests.kernels import launcher_scenarios as scenarios
+
+KINDS = [op.kind for kernel in catalog.kernels().values() for op in kernel.module.OPS]
+ONE_KIND_A_KERNEL = [kernel.module.OPS[-1].kind for kernel in catalog.kernels().values()]
+TWO_LAUNCHES = "gqa_paged_decode"
+
+
+@pytest.fixture(scope="module")
+def observe(tmp_path_factory):
+    pools = []
+
+    @functools.cache
+    def process(arch):
+        pools.append(precompile.pool(1))
+        pools[-1].submit(scenarios.start, arch, tmp_path_factory.mktemp(arch)).result()
+        return pools[-1]
+
+    def run(scenario, *arguments, arch="gfx942"):
+        return process(arch).submit(scenario, *arguments).result()
+
+    yield run
+    for pool in pools:
+        pool.shutdown()
+
+
+def assert_as_ordinary(outcome):
+    assert outcome.bound
+    assert outcome.bound == outcome.ordinary
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_hip_gets_what_kernel_grid_would_give_it(observe, kind, arch):
+    outcomes = observe(scenarios.other_tensors, kind, [False, True, False, True], arch=arch)
+    for outcome in outcomes:
+        assert_as_ordinary(outcome)
+    assert len({outcome.bound[0].stream for outcome in outcomes}) == len(outcomes)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_known_triton_is_launched_directly_and_loads_nothing_more(observe, kind):
+    small, _, large_again = observe(scenarios.other_tensors, kind, [False, True, True])
+    for outcome in (small, large_again):
+        assert not outcome.went_through_jit
+        assert outcome.modules_loaded == 0
+
+
+@pytest.mark.parametrize("kind", ONE_KIND_A_KERNEL)
+def test_a_misaligned_tensor_is_declined_unless_the_kernel_exempts_it(observe, kind):
+    specialised, outcomes = observe(scenarios.each_tensor_moved, kind, 1)
+    for outcome in outcomes[:specialised]:
+        assert outcome.declined == "a tensor is not aligned to 16 bytes"
+        assert outcome.bound == []
+    for outcome in outcomes[specialised:]:
+        assert_as_ordinary(outcome)
+
+
+@pytest.mark.parametrize("kind", ONE_KIND_A_KERNEL)
+def test_any_one_tensor_above_2_gib_gets_the_binary_that_triton_would_pick(observe, kind):
+    _, outcomes = observe(scenarios.each_tensor_moved, kind, trials.FAR)
+    for outcome in outcomes:
+        assert_as_ordinary(outcome)
+
+
+def test_the_2_gib_test_turns_at_the_same_byte_as_tritons(observe):
+    under, over = observe(scenarios.at_the_buffer_limit, "fused_add_rmsnorm")
+    assert_as_ordinary(under)
+    assert_as_ordinary(over)
+
+
+def test_kernels_exempt_every_integer_and_every_tensor_that_is_not_checked(observe):
+    roles = observe(scenarios.parameter_roles)
+    assert roles["_rmsnorm.rows"] == {"exempt"}
+    assert {name: seen for name, seen in roles.items() if len(seen) > 1} == {}
+
+
+def test_no_binary_is_loaded_under_graph_capture(observe):
+    bound, unseen = observe(scenarios.under_capture, TWO_LAUNCHES)
+    assert_as_ordinary(bound)
+    assert unseen.declined == "first seen under graph capture"
+    assert (unseen.bound, unseen.modules_loaded) == ([], 0)
+
+
+@pytest.mark.parametrize("interface", scenarios.OTHER_INTERFACES)
+def test_an_unrecognised_interface_launches_the_ordinary_way(observe, interface):
+    outcome = observe(scenarios.other_interface, TWO_LAUNCHES, interface)
+    assert outcome.went_through_jit
+    assert_as_ordinary(outcome)
+    assert len(outcome.bound) == 2
+    assert outcome.modules_loaded == 0  # or the second could fail after the first has written
+
+
+def test_a_launcher_keeps_no_tensor_alive(observe):
+    assert observe(scenarios.tensors_kept_alive, TWO_LAUNCHES) == 0
