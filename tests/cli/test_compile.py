@@ -1,0 +1,136 @@
+"""`fib-apply compile`. The shipped kernels' whole sample is built and judged in tests/cdna."""
+
+import contextlib
+import io
+import re
+import sys
+from unittest import mock
+
+import pytest
+
+from fib_apply import cli
+from fib_apply.kernels import amd_report, catalog, trials
+from tests.cli import faulty_kernels
+
+FAULTY = [
+    {"function": "copies"},
+    {"function": "gathers", "num_warps": 16},
+    {"function": "hoards", "waves_per_eu": 8},
+    {"function": "dots"},
+    {"function": "misaligns"},
+    {"function": "nibbles"},
+    {"function": "breaks"},
+]
+
+
+def run(*arguments):
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        status = cli.main(["compile", *arguments])
+    return status, output.getvalue()
+
+
+def run_on(space, *arguments):
+    kernel = catalog.Kernel(faulty_kernels)
+    with (
+        mock.patch.object(catalog, "kernels", return_value={kernel.name: kernel}),
+        mock.patch.object(catalog.Kernel, "space", return_value=space),
+    ):
+        return run("--jobs", "1", *arguments)
+
+
+@pytest.fixture(scope="module")
+def faulty():
+    return run_on(FAULTY, "--arch", "gfx942", "gfx950")
+
+
+def faults_of(output, arch, function):
+    return set(re.findall(rf"^{arch}: {function}, configuration \d+, [^:]+: (.*)", output, re.M))
+
+
+def test_shipped_defaults_pass_even_where_kernels_are_interpreted(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(trials, "sample", lambda space: [0])
+    status, output = run("--arch", "gfx950", "--jobs", "2")
+    assert status == 0, output
+    for name in catalog.kernels():
+        assert f"{name} on gfx950" in output
+    assert re.search(r"VGPRs +SGPRs +LDS KiB +Spills +Waves +MFMA +Load", output)
+    assert re.search(r"0 +_attend( +[\d.-]+){3} +0 +[\d.-]+ +16x16x\d+ +16", output)
+    assert re.search(r"gfx950: \d+ builds with Triton \S+, 0 faults", output)
+
+
+@pytest.mark.parametrize("arch", amd_report.ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("function", "fault"),
+    [
+        ("hoards", r"spills [1-9]\d* registers, with [1-9]\d* bytes of scratch"),
+        ("dots", "multiplies matrices without MFMA"),
+        ("misaligns", "loads aligned rows 2 bytes at a time"),
+        ("nibbles", "loads aligned rows 4 bytes at a time"),
+        ("breaks", "does not compile: seeded"),
+    ],
+)
+def test_each_fault_is_named_and_fails_the_command(faulty, arch, function, fault):
+    status, output = faulty
+    assert status == 1
+    (found,) = faults_of(output, arch, function)
+    assert re.fullmatch(fault, found)
+    assert not faults_of(output, arch, "copies")
+
+
+def test_lds_is_held_to_each_architectures_own_limit(faulty):
+    _, output = faulty
+    expected = "needs 131072 bytes of LDS, and gfx942 has 65536"
+    assert faults_of(output, "gfx942", "gathers") == {expected}
+    assert not faults_of(output, "gfx950", "gathers")
+
+
+def test_attention_without_a_matrix_product_fails_on_either_size_of_storage(monkeypatch):
+    monkeypatch.setattr(faulty_kernels, "OPS", (faulty_kernels.Attention,))
+    status, output = run_on(FAULTY[:1], "--arch", "gfx942")
+    assert status == 1
+    assert "rmsnorm_h4096: computes gqa_paged without MFMA" in output
+    assert "rmsnorm_h4096 over 2 GiB: computes gqa_paged without MFMA" in output
+
+
+def test_all_builds_what_the_sample_leaves_out():
+    pairs = [(4, 1), (8, 2), (4, 2)]
+    space = [{"function": "copies", "num_warps": warps, "num_stages": n} for warps, n in pairs]
+    assert trials.sample(space) == [0, 1]
+    status, output = run_on(space, "--arch", "gfx942", "--all")
+    assert status == 0
+    assert "gfx942: 6 builds" in output
+
+
+@pytest.mark.parametrize(
+    ("arch", "by_registers", "waves", "lds", "occupancy"),
+    [
+        ("gfx942", 8, 4, 0, 8),
+        ("gfx942", 8, 4, 32768, 2),
+        ("gfx942", 8, 4, 32769, 1),
+        ("gfx950", 8, 4, 32000, 5),
+        ("gfx942", 8, 1, 65536, 0.25),
+        ("gfx942", 3, 8, 0, 2),  # half a workgroup cannot be resident
+        ("gfx942", 8, 4, 65537, 0),
+    ],
+)
+def test_occupancy_counts_lds_and_whole_workgroups(arch, by_registers, waves, lds, occupancy):
+    binary = amd_report.Binary("f", arch, f"; Occupancy: {by_registers}", waves, lds, False)
+    assert binary.occupancy == occupancy
+
+
+def test_an_unknown_architecture_is_one_line_before_any_work():
+    message = "fib-apply: unknown architecture 'sm90'; choose gfx942 or gfx950\n"
+    assert run("--arch", "gfx942", "sm90") == (1, message)
+
+
+def test_no_jobs_is_one_line():
+    assert run("--jobs", "0") == (1, "fib-apply: --jobs must be at least 1\n")
+
+
+def test_without_triton_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    status, output = run()
+    assert status == 1
+    assert re.fullmatch(r"fib-apply: compile needs Triton\..*fib-apply\[cpu\]'\n", output)
