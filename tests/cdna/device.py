@@ -1,0 +1,90 @@
+"""An AMD GPU made of Triton's compiler and the emulator, and the check of a trial on it."""
+
+import dataclasses
+import os
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fib_apply.kernels import amd_report, precompile, trials
+from tests.cdna import emulator
+
+
+class EmulatedGpu:
+    """Compiles in a process of its own, since the tests' process interprets kernels."""
+
+    def __init__(self, arch):
+        self.arch, self.gpu = arch, amd_report.ARCHITECTURES[arch].gpu
+        self.compiler = precompile.pool(1)
+
+    def build(self, launch):
+        recipe = precompile.Recipe.of(launch)
+        return self.compiler.submit(amd_report.build, self.arch, recipe).result()
+
+    def run(self, launch, binary=None):
+        emulator.run(binary or self.build(launch), launch.grid, [*launch.tensors, *launch.scalars])
+
+
+class _PoisonEmpty(TorchFunctionMode):
+    """Fresh memory often holds the previous test's right answer."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if "empty" in function.__name__:
+            result.fill_(torch.nan if result.is_floating_point() else -1)
+        return result
+
+
+@dataclasses.dataclass
+class Problem:
+    """A trial with inputs, ready to launch."""
+
+    trial: trials.Trial
+    inputs: dict
+    expected: tuple
+    launches: list
+    outputs: tuple
+
+    @classmethod
+    def of(cls, trial, gpu, magnitude=1.0):
+        torch.manual_seed(0)
+        inputs = trial.inputs(magnitude)
+        expected, placed = trial.op.reference(inputs), trial.placed(inputs)
+        with _PoisonEmpty():
+            return cls(trial, inputs, expected, *trial.launches(gpu, placed))
+
+    def assert_solved(self):
+        names = self.trial.op.definition()["outputs"]
+        for name, output, expected in zip(names, self.outputs, self.expected, strict=True):
+            assert_within_tolerance(self.trial.op, name, output, expected)
+
+
+def assert_within_tolerance(op, name, output, expected):
+    output, expected = output.float(), expected.float()
+    near = (output - expected).abs() <= op.tolerance(name, expected)
+    right = torch.where(expected.isfinite(), near, output == expected)
+    assert right.all(), f"{name} is wrong in {(~right).sum()} of {right.numel()} elements"
+
+
+def check(device, trial):
+    """The trial's binaries have no fault, and compute the op's reference."""
+    # Over a kernel's trials, each problem meets several of the op's input scales.
+    magnitudes = trial.op.magnitudes
+    magnitude = magnitudes[(2 * trial.number + trial.large) % len(magnitudes)]
+    problem = Problem.of(trial, device.gpu, magnitude)
+    for launch in problem.launches:
+        binary = device.build(launch)
+        assert binary.faults(trials.has_aligned_rows(problem.inputs)) == []
+        device.run(launch, binary)
+    problem.assert_solved()
+
+
+def trials_for(arch):
+    """The sample of `fib-apply compile`. FIB_TEST_ALL=1 is the counterpart of its `--all`."""
+    return trials.trials(arch, everything=os.environ.get("FIB_TEST_ALL") == "1")
+
+
+def label(trial):
+    configuration = f"config{trial.number}" if trial.number else "default"
+    storage = "large" if trial.large else "small"
+    return f"{trial.kernel.stem}-{configuration}-{trial.op.name}-{storage}"

@@ -1,0 +1,99 @@
+"""Calls that the ops' samples cannot express, executed as AMD assembly."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from fib_apply.kernels import catalog, gqa_decode, rmsnorm, trials
+from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.rmsnorm import FusedAddRMSNorm
+from fib_apply.ops.sizes import Case
+from tests.cdna.device import Problem, assert_within_tolerance
+
+NORM = catalog.kernels()["fib_apply.rmsnorm"]
+DECODE = catalog.kernels()["fib_apply.gqa_decode"]
+
+
+def run_fused_norm_in_place(device, op, inputs, x, residual):
+    (expected,) = op.reference(inputs)
+    summed = (inputs["hidden_states"].float() + inputs["residual"].float()).to(op.torch_dtype)
+    config = NORM.space(device.arch)[0]
+    for launch in rmsnorm.launches(op, config, device.gpu, x, residual, inputs["weight"], x):
+        device.run(launch)
+    assert_within_tolerance(op, "output", x, expected)
+    assert torch.equal(residual, summed)
+
+
+@pytest.mark.parametrize(
+    ("op", "case"), FusedAddRMSNorm.samples(), ids=lambda value: getattr(value, "name", "")
+)
+def test_default_fused_norm_writes_the_residual_and_the_result_in_place(device, op, case):
+    torch.manual_seed(0)
+    inputs = op.inputs(case, torch.device("cpu"))
+    x, residual = inputs["hidden_states"].clone(), inputs["residual"].clone()
+    run_fused_norm_in_place(device, op, inputs, x, residual)
+
+
+def test_default_norm_reaches_rows_past_a_32_bit_index(device):
+    torch.manual_seed(0)
+    op, case = FusedAddRMSNorm("bfloat16", 4096, 1e-5), Case(3)
+    inputs = op.inputs(case, torch.device("cpu"))
+    wide = torch.empty(case.rows, trials.FAR // 2, dtype=op.torch_dtype)
+    x, residual = wide[:, : op.hidden_size], wide[:, -op.hidden_size :]
+    x.copy_(inputs["hidden_states"])
+    residual.copy_(inputs["residual"])
+    run_fused_norm_in_place(device, op, inputs, x, residual)
+
+
+def test_a_large_trial_uses_only_pages_past_a_32_bit_index():
+    trial = next(t for t in trials.trials("gfx942") if t.large and t.kernel == DECODE)
+    placed = trial.placed(trial.inputs())
+    for cache in (placed["k_cache"], placed["v_cache"]):
+        assert int(placed["kv_indices"].min()) * cache.stride(0) >= 2**31
+
+
+@pytest.mark.parametrize("launches", [1, 2])
+def test_decode_on_a_partition_can_be_replayed(device, launches):
+    """A graph launches again on the same scratch, so the counters must be left at zero."""
+    config = next(c for c in DECODE.space(device.arch) if c["launches"] == launches)
+    op, case = GqaDecode("bfloat16", 4, 1, 128, 1), Case(3, (259, 1, 131))
+    trial = trials.Trial(DECODE, op, case, config, 0, large=True)
+    problem = Problem.of(trial, dataclasses.replace(device.gpu, compute_units=20))
+    for _ in range(2):
+        for output in problem.outputs:
+            output.fill_(torch.nan)
+        for launch in problem.launches:
+            device.run(launch)
+        problem.assert_solved()
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_default_decode_as_a_server_calls_it(device, large):
+    """Keys and values share one cache, the queries are a slice of QKV, and no LSE is wanted."""
+    op, case = GqaDecode("bfloat16", 8, 2, 128, 16), Case(2, (147, 9))
+    trial = trials.Trial(DECODE, op, case, DECODE.space(device.arch)[0], 0, large=False)
+    problem = Problem.of(trial, device.gpu)
+    q, k, v, out, partials, lse, indptr, indices, *rest = problem.launches[0].tensors
+    q = torch.cat([q, torch.full_like(q, torch.nan)], 1)[:, : op.num_qo_heads]
+    unused = trials.FAR // k.stride(0) // 2 if large else 0
+    cache = k.new_empty(unused + len(k), 2, *k.shape[1:])
+    cache[unused:] = torch.stack([k, v], 1)
+    page, v_offset, token, head, _ = cache.stride()
+    launches = gqa_decode.launches(
+        op,
+        trial.config,
+        device.gpu,
+        (q, cache, cache, out, partials, lse, indptr, indices + unused, *rest),
+        cache_strides=(page, token, head, v_offset),
+        sm_scale=problem.inputs["sm_scale"],
+        v_scale=0.5,
+        write_lse=False,
+        most_tokens=512,
+    )
+    for launch in launches:
+        binary = device.build(launch)
+        assert binary.faults(aligned_rows=True) == []
+        device.run(launch, binary)
+    assert_within_tolerance(op, "output", out, problem.expected[0] * 0.5)
+    assert lse.isnan().all()
