@@ -10,6 +10,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
+from fib_apply import usage
 from fib_apply.errors import UserError
 
 
@@ -26,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command = commands.add_parser(found.name, help=text.split("\n")[0], description=text)
             module.add_arguments(command)
             command.set_defaults(main=module.main)
+    usage.ignore()
     options = parser.parse_args(arguments)
     try:
         return int(options.main(options))

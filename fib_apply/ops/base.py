@@ -58,6 +58,16 @@ class Op(ABC):
         outputs = function(**inputs, **arguments)
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
+    def mismatches(self, name: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """Which elements of an output are wrong. An infinity must match, and a NaN never does."""
+        got, expected = got.float(), expected.float()
+        close = (got - expected).abs() <= self.tolerance(name, expected)
+        return ~((close & expected.isfinite()) | (got == expected))
+
+    def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
+        """The inputs that a workload must store, because random values would not do."""
+        return {}
+
     @classmethod
     @abstractmethod
     def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence["Op"]:

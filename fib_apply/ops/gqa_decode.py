@@ -127,12 +127,13 @@ class GqaDecode(Op):
             low = 1 if capacity else min(shortest, high)
             lengths = sizes.rungs(low, high, 3 if small else max(24 // len(batches), 5))
             cases += [Case(rows, (length,) * rows) for length in lengths]
-            if rows > 1:
-                tail = min(capacity or high * rows // 2, sizes.LONGEST_REQUEST)
-                tail = min(tail, SMALL_LENGTH) if small else tail
-                for long in sorted({tail, max(tail // 16, 1)}):
-                    cases.append(Case(rows, (max(long // 256, 1),) * (rows - 1) + (long,)))
-        return cases
+            # One long request among short ones: as long as fits, and a moderate one.
+            tail = min(
+                capacity or high * rows // 2, SMALL_LENGTH if small else sizes.LONGEST_REQUEST
+            )
+            for long in (tail, tail // 16) if rows > 1 else (tail,) if capacity else ():
+                cases.append(Case(rows, (max(long // 256, 1),) * (rows - 1) + (max(long, 1),)))
+        return list(dict.fromkeys(cases))
 
     def between(self, case: Case) -> Case:
         draw = torch.Generator().manual_seed(sum(case.lengths))
@@ -146,33 +147,37 @@ class GqaDecode(Op):
         def normal(*shape: int, scale: float = 1.0) -> torch.Tensor:
             return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)
 
-        def indices(values: Sequence[int]) -> torch.Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=device)
-
-        pages = self.pages_of(case)
-        if case.pages is None:
-            stored, table = sum(pages), torch.randperm(sum(pages), device=device)
-        else:  # compacted: the order and the sharing of pages stay, the unused pages go
-            used, table = torch.unique(case.pages.to(device), return_inverse=True)
-            stored = len(used)
+        indices = {name: values.to(device) for name, values in self.index_tensors(case).items()}
+        # Compacted: the order and the sharing of pages stay, the unused pages go.
+        used, table = torch.unique(indices["kv_indices"], return_inverse=True)
         page = [self.page_size, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1]
-        last = [(length - 1) % self.page_size + 1 if length else 0 for length in case.lengths]
         return {
             "q": normal(case.rows, self.num_qo_heads, self.head_dim, scale=magnitude),
-            "k_cache": normal(max(stored, 1), *page, self.head_dim),
-            "v_cache": normal(max(stored, 1), *page, self.head_dim),
-            "kv_indptr": indices([0, *itertools.accumulate(pages)]),
+            "k_cache": normal(max(len(used), 1), *page, self.head_dim),
+            "v_cache": normal(max(len(used), 1), *page, self.head_dim),
+            **indices,
             "kv_indices": table.int(),
-            **({"kv_last_page_len": indices(last)} if self.page_size > 1 else {}),
             "sm_scale": case.scalars.get("sm_scale", self.head_dim**-0.5),
         }
+
+    def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
+        pages = self.pages_of(case)
+        tensors = {
+            "kv_indptr": torch.tensor([0, *itertools.accumulate(pages)]),
+            "kv_indices": torch.randperm(sum(pages)) if case.pages is None else case.pages,
+        }
+        if self.page_size > 1:
+            last = [(length - 1) % self.page_size + 1 if length else 0 for length in case.lengths]
+            tensors["kv_last_page_len"] = torch.tensor(last)
+        return {name: tensor.int() for name, tensor in tensors.items()}
 
     def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
         # flashinfer's tanh is a hardware approximation, good to 2**-11 of the cap.
         score_error = self.soft_cap * 2**-11
         error = torch.finfo(self.torch_dtype).eps + score_error
         if name == "lse":  # its tensor-core kernel sums probabilities rounded to the dtype
-            return error + score_error + 1e-5 * expected.abs()
+            # An empty request's may be -5e4 plus a few, where that stands for minus infinity.
+            return torch.where(expected < -4.9e4, 16, error + score_error + 1e-5 * expected.abs())
         # Probabilities and partial results are rounded to the dtype before they are summed,
         # so an element's error goes with the size of its whole row. The two sides' roundings
         # add up to a deviation of about 0.4 eps of it; 3 eps is seven such deviations.

@@ -1,0 +1,164 @@
+"""The interface of an adapter, which translates between one flashinfer call and an op.
+
+A call is understood in three steps, of which only the first is paid every time:
+
+1. `read` makes a cheap key of everything that selects the op, the form and the size.
+2. `describe` turns a new key into a `Call`.
+3. `check` approves a new combination of the tensors' types, shapes and strides.
+
+Each step may raise `Declined`. None of them writes to a tensor or waits for the device.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from fib_apply.discovery import modules_of
+from fib_apply.errors import Declined
+from fib_apply.ops.base import DTYPES, Op
+from fib_apply.ops.sizes import Case, Size
+
+Tensors = tuple[torch.Tensor, ...]
+Reading = tuple[Hashable, Any, Tensors]  # the key, the adapter's own context, distinct tensors
+Serve = Callable[..., Any]  # (context, *tensors) -> what flashinfer would return
+BindKernel = Callable[..., Callable[..., None]]  # a kernel's operands -> its launcher
+Function = Callable[..., Tensors]  # a definition's inputs -> its outputs
+
+
+class Form(NamedTuple):
+    """How flashinfer is called. Evidence for one form says nothing of another."""
+
+    adapter: str
+    flags: tuple[str, ...]
+    backend: str
+
+
+@dataclass(frozen=True)
+class Call:
+    op: Op
+    form: Form
+    size: Size
+    device: int
+    details: Any = None  # the adapter's own
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What a workload records of a call. The index tensors are still on the device."""
+
+    layout: Mapping[str, Any]
+    axes: Mapping[str, int] = field(default_factory=dict)
+    scalars: Mapping[str, float] = field(default_factory=dict)
+    indices: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A stock call, rebuilt from a workload."""
+
+    # Arguments and keywords. Later entries differ only in a copy of the cache, as layers do.
+    calls: Sequence[tuple[tuple[Any, ...], dict[str, Any]]]
+    inputs: Mapping[str, torch.Tensor]  # of the first call: its floating-point operands
+    destinations: Sequence[torch.Tensor]  # written and not read
+    results: Callable[[Any], dict[str, torch.Tensor]]  # from the returned value: all it wrote
+    replan: Callable[[Case], None] | None = None  # change lengths under a captured graph
+
+
+class Observer(NamedTuple):
+    """Hears of each successful call of another function, such as a wrapper's `plan`."""
+
+    targets: Sequence[str]  # the first that exists
+    # Its parameters are bound like those of `read`. Returns the calls that a graph will replay.
+    observe: Callable[..., Sequence[tuple[Hashable, Any]]]
+    ignored: Sequence[str]
+    refuse: Callable[[Any, str], None]  # given the first argument, if the others are declined
+
+
+class Adapter(ABC):
+    name: ClassVar[str]
+    target: ClassVar[str]  # "module:function" or "module:Class.method"
+    op_class: ClassVar[type[Op]]
+    # Parameters that do not change the result. Any other that `read` lacks must be at its default.
+    ignored: ClassVar[Sequence[str]] = ("enable_pdl",)
+    read: Callable[..., Reading]
+
+    def observers(self) -> Sequence[Observer]:
+        return ()
+
+    def forget(self) -> None:  # noqa: B027
+        """Observers are about to miss calls, so what they noted will be out of date."""
+
+    def remember(self, call: Call, context: Any, tensors: Tensors) -> None:  # noqa: B027
+        """While tracing, hears every call whose size has a capacity: a graph may replay it."""
+
+    def strided_cache(self, call: Call, tensors: Tensors) -> bool:
+        """Whether a solution is handed a tensor that is too large to be made contiguous."""
+        return False
+
+    @abstractmethod
+    def describe(self, key: Any) -> Call: ...
+
+    @abstractmethod
+    def check(self, call: Call, tensors: Tensors) -> None: ...
+
+    @abstractmethod
+    def with_kernel(self, call: Call, bind: BindKernel, context: Any, tensors: Tensors) -> Serve:
+        """Serve calls like this one with a shipped kernel, which writes in place."""
+
+    @abstractmethod
+    def with_function(self, call: Call, function: Function) -> Serve:
+        """Serve them with a solution that returns values, and commit those."""
+
+    @abstractmethod
+    def snapshot(self, call: Call, context: Any, tensors: Tensors) -> Snapshot:
+        """`tensors` is empty for a replay."""
+
+    @abstractmethod
+    def usual_forms(self) -> Sequence[Form]:
+        """The forms in which to measure a workload that does not say how it was called."""
+
+    @abstractmethod
+    def scene(
+        self,
+        op: Any,
+        form: Form,
+        case: Case,
+        inputs: Mapping[str, Any],
+        copies: Callable[[int], int],
+    ) -> Scene:
+        """`copies` says how many copies of a cache of so many bytes to rotate through."""
+
+
+@functools.cache
+def adapters() -> dict[str, Adapter]:
+    modules = modules_of(__package__)
+    return {each.name: each for module in modules for each in getattr(module, "ADAPTERS", ())}
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    require(dtype in DTYPES, "the dtype is neither bfloat16 nor float16")
+    return DTYPES[dtype]
+
+
+def number(value: object, name: str) -> float:
+    if not isinstance(value, int | float):
+        raise Declined(f"{name} is not a number")
+    return float(value)
+
+
+def require_like(
+    tensor: torch.Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
+) -> None:
+    require(tensor.shape == tuple(shape), f"{name} has an unexpected shape")
+    require(tensor.dtype == dtype, f"{name} has an unexpected dtype")
+    require(tensor.get_device() == device, f"{name} is on another device")
+    require(tensor.stride(-1) == 1, f"the last dimension of {name} is not contiguous")

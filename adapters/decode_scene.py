@@ -1,0 +1,90 @@
+"""Rebuilds a stock decode call, wrapper and plan included, from a workload."""
+
+import functools
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fib_apply.adapters.base import Form, Scene
+from fib_apply.adapters.decode_plan import WRAPPER
+from fib_apply.adapters.layouts import lay_out
+from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.sizes import Case
+
+WORKSPACE_BYTES = 256 << 20
+
+
+def decode_scene(
+    op: GqaDecode, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[[int], int]
+) -> Scene:
+    (q,) = lay_out(inputs["q"], case.layout.get("q", {}))
+    k, v = inputs["k_cache"], inputs["v_cache"]
+    count = copies(2 * k.nbytes)
+    caches: list[Any]
+    if "kv_cache" in case.layout:
+        caches = lay_out(torch.stack([k, v], 1), case.layout["kv_cache"], count)
+        operands = {"q": q, "kv_cache": caches[0]}
+    else:
+        halves = (lay_out(half, case.layout.get("k_cache", {}), count) for half in (k, v))
+        caches = list(zip(*halves, strict=True))
+        operands = {"q": q, "k_cache": caches[0][0], "v_cache": caches[0][1]}
+
+    table = _page_table(inputs)
+    wrapper = _wrapper(op, form, table)
+
+    def plan(table: tuple[Tensor, ...]) -> None:
+        wrapper.plan(
+            *(*table, op.num_qo_heads, op.num_kv_heads, op.head_dim, op.page_size),
+            window_left=op.window_left,
+            logits_soft_cap=op.soft_cap or None,
+            q_data_type=op.torch_dtype,
+            sm_scale=inputs["sm_scale"],
+        )
+
+    def replan(shorter: Case) -> None:
+        tensors = {name: value.to(q.device) for name, value in op.index_tensors(shorter).items()}
+        tensors["kv_indices"] %= len(k)
+        plan(_page_table(tensors))
+
+    def results(returned: Any) -> dict[str, Tensor]:
+        values = returned if "lse" in form.flags else (returned,)
+        return dict(zip(("output", "lse"), values, strict=False))
+
+    plan(table)
+    destinations = [q.new_empty(q.shape)] if "out" in form.flags else []
+    keywords: dict[str, Any] = {"out": destinations[0]} if destinations else {}
+    if "lse" in form.flags:
+        keywords["return_lse"] = True
+    if "v_scale" in form.flags:
+        keywords["v_scale"] = 0.5
+    calls = [((wrapper, q, cache), keywords) for cache in caches]
+    return Scene(calls, operands, destinations, results, replan if "graph" in form.flags else None)
+
+
+def _page_table(inputs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    indptr = inputs["kv_indptr"]
+    return (
+        indptr,
+        inputs["kv_indices"],
+        inputs.get("kv_last_page_len", indptr.new_ones(len(indptr) - 1)),
+    )
+
+
+def _wrapper(op: GqaDecode, form: Form, table: tuple[Tensor, ...]) -> Any:
+    options: dict[str, Any] = {"use_tensor_cores": form.backend != "cuda-cores"}
+    if form.backend == "fa3":
+        options["backend"] = "fa3"
+    if "graph" in form.flags:
+        names = ("indptr", "indices", "last_page_len")
+        options["use_cuda_graph"] = True
+        options |= {f"paged_kv_{n}_buffer": t.clone() for n, t in zip(names, table, strict=True)}
+    wrapper_class = getattr(importlib.import_module("flashinfer.decode"), WRAPPER)
+    return wrapper_class(_workspace(table[0].device), op.layout, **options)
+
+
+@functools.cache
+def _workspace(device: torch.device) -> Tensor:
+    return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)

@@ -1,0 +1,273 @@
+"""`BatchDecodeWithPagedKVCacheWrapper.run`, and so `forward` and the `_return_lse` forms."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fib_apply.adapters import decode_plan
+from fib_apply.adapters.base import (
+    Adapter,
+    BindKernel,
+    Call,
+    Form,
+    Function,
+    Observer,
+    Reading,
+    Scene,
+    Serve,
+    Snapshot,
+    Tensors,
+    number,
+    require,
+    require_like,
+)
+from fib_apply.adapters.decode_plan import Plan
+from fib_apply.adapters.decode_scene import decode_scene
+from fib_apply.adapters.layouts import layout_of
+from fib_apply.errors import Declined
+from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.sizes import Case
+
+MOST_PAGES_TRACED = 1 << 22  # of a table whose used length the host does not know
+_planner = decode_plan.Planner()
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's tensors are q, the stacked cache or its two halves, then `out` and `lse` if given."""
+
+    op: GqaDecode
+    key: Any
+    sm_scale: float
+    v_scale: float
+    stacked: bool
+    out_given: bool
+    lse_given: bool
+    return_lse: bool
+
+    def split(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
+        """q, k, v, out and lse, with the caches as views of four dimensions."""
+        q, *rest = tensors
+        halves = rest.pop(0).unbind(1) if self.stacked else (rest.pop(0), rest.pop(0))
+        page_axis = 1 if self.op.layout == "NHD" else 2
+        k, v = (half.unsqueeze(page_axis) if half.ndim == 3 else half for half in halves)
+        return q, k, v, rest[0] if self.out_given else None, rest[-1] if self.lse_given else None
+
+
+class BatchDecode(Adapter):
+    name = "batch_decode"
+    target = f"flashinfer.decode:{decode_plan.WRAPPER}.run"
+    op_class = GqaDecode
+
+    def observers(self) -> Sequence[Observer]:
+        return _planner.observers()
+
+    def forget(self) -> None:
+        _planner.era = object()
+
+    @staticmethod
+    def read(
+        self: Any,
+        q: Tensor,
+        paged_kv_cache: Any,
+        q_scale: float | None,
+        k_scale: float | None,
+        v_scale: float | None,
+        out: Tensor | None,
+        lse: Tensor | None,
+        return_lse: bool,
+        window_left: int | None = None,
+    ) -> Reading:
+        try:
+            plan = self._fib_apply_plan
+            current = (
+                plan.info is self._plan_info
+                and plan.indices is self._paged_kv_indices_buf
+                and plan.indptr is self._paged_kv_indptr_buf
+                and plan.last_page_len is self._paged_kv_last_page_len_buf
+                and plan.workspace is self._float_workspace_buffer
+            )
+        except AttributeError:
+            current = False
+        if not current:
+            plan = _planner.replanned_unseen(self)
+        stacked = type(paged_kv_cache) is not tuple
+        tensors = (q, paged_kv_cache) if stacked else (q, *paged_kv_cache)
+        run = (
+            self._pos_encoding_mode, self._window_left, self._logits_soft_cap, self._sm_scale,
+            q_scale, k_scale, v_scale, window_left, len(tensors), stacked,
+            out is not None, lse is not None, return_lse,
+        )  # fmt: skip
+        if out is not None:
+            tensors += (out,)
+        if lse is not None:
+            tensors += (lse,)
+        return (plan.kind, run), plan, tensors
+
+    def describe(self, key: Any) -> Call:
+        kind, run_key = key
+        if isinstance(kind, str):
+            raise Declined(kind)
+        encoding, window, cap, sm_scale, *scales, asked_window, count, stacked = run_key[:10]
+        out_given, lse_given, return_lse = run_key[10:]
+        op: GqaDecode = kind.op
+        require(count == (2 if stacked else 3), "the cache is not a pair")
+        require(encoding == "NONE", "positions are encoded inside attention")
+        # `forward` overwrites these two, but the kernel that `plan` chose may not have them.
+        require(window == op.window_left, "the window differs from the planned one")
+        require(asked_window in (None, window), "the window differs from the planned one")
+        cap = number(cap or 0, "logits_soft_cap")
+        require(cap > 0 if op.soft_cap else cap == 0, "the soft cap was not planned")
+        op = replace(op, soft_cap=cap)
+        q_scale, k_scale, v_scale = (1.0 if x is None else number(x, "a scale") for x in scales)
+        sm_scale = op.head_dim**-0.5 if sm_scale is None else number(sm_scale, "sm_scale")
+        scale = sm_scale * q_scale * k_scale
+        run = Run(op, run_key, scale, v_scale, stacked, out_given, lse_given, bool(return_lse))
+        flags = {
+            "graph": kind.graph,
+            "lse": lse_given or return_lse,
+            "out": out_given,
+            "v_scale": v_scale != 1,
+        }
+        form = Form(self.name, tuple(name for name, on in flags.items() if on), kind.backend)
+        return Call(op, form, kind.size, kind.device, run)
+
+    def check(self, call: Call, tensors: Tensors) -> None:
+        run: Run = call.details
+        op, rows = run.op, call.size.rows
+        cache = tensors[1]
+        ranks = (4, 5) if run.stacked else (3, 4)
+        require(cache.ndim in ranks, "the cache has an unexpected shape")
+        require(not run.stacked or cache.shape[1] == 2, "the cache has an unexpected shape")
+        q, k, v, out, lse = run.split(tensors)
+        heads = (rows, op.num_qo_heads, op.head_dim)
+        page = [op.page_size, op.num_kv_heads][:: 1 if op.layout == "NHD" else -1]
+        shapes = {"q": heads, "the cache": (len(k), *page, op.head_dim)}
+        for name, tensor in (("q", q), ("the cache", k), ("the cache", v)):
+            require_like(tensor, name, shapes[name], op.torch_dtype, call.device)
+            require(not any(step % 8 for step in tensor.stride()[:-1]), f"{name} is unaligned")
+        require(k.stride() == v.stride(), "keys and values differ in strides")
+        require(not run.stacked or not cache.stride(1) % 8, "the cache is unaligned")
+        # flashinfer writes its output densely, whatever that tensor's strides.
+        result = torch.empty_like(q, device="meta") if out is None else out
+        require(result.is_contiguous(), "the output is not contiguous")
+        if out is not None:
+            require_like(out, "out", heads, op.torch_dtype, call.device)
+        if lse is not None:
+            require_like(lse, "lse", heads[:2], torch.float32, call.device)
+            require(lse.is_contiguous(), "lse is not contiguous")
+
+    def strided_cache(self, call: Call, tensors: Tensors) -> bool:
+        return not call.details.split(tensors)[1].is_contiguous()
+
+    def with_kernel(self, call: Call, bind: BindKernel, plan: Plan, tensors: Tensors) -> Serve:
+        run: Run = call.details
+        q, k, _, out, _ = run.split(tensors)
+        page, token, head, _ = (k if run.op.layout == "NHD" else k.transpose(1, 2)).stride()
+        v_at = 1 if run.stacked else 2  # the kernel finds stacked values by an offset
+        partials = plan.partials
+        assert partials is not None
+        example_out = torch.empty_like(q) if out is None else out
+        launch = bind(
+            (q, tensors[1], tensors[v_at], example_out, partials, partials, *plan.operands),
+            cache_strides=(page, token, head, tensors[1].stride(1) if run.stacked else 0),
+            sm_scale=run.sm_scale,
+            v_scale=run.v_scale,
+            empty_lse=_empty_lse(call.device),
+            write_lse="lse" in call.form.flags,
+            most_tokens=call.size.capacity or call.size.rows * call.size.length * 3 // 2,
+        )
+        room, lse_shape = partials.numel(), q.shape[:2]
+        out_given, lse_given, return_lse = run.out_given, run.lse_given, run.return_lse
+        empty_like = torch.empty_like
+
+        def serve(plan: Any, *tensors: Tensor) -> Any:
+            q, partials = tensors[0], plan.partials
+            if partials.numel() < room:
+                raise Declined("the workspace is smaller than that of another wrapper")
+            out = tensors[v_at + 1] if out_given else empty_like(q)
+            if lse_given:
+                lse = tensors[-1]
+            else:
+                lse = partials.new_empty(lse_shape) if return_lse else partials
+            launch(q, tensors[1], tensors[v_at], out, partials, lse, *plan.operands)
+            return (out, lse) if return_lse else out
+
+        return serve
+
+    def with_function(self, call: Call, function: Function) -> Serve:
+        run: Run = call.details
+
+        def serve(plan: Plan, *tensors: Tensor) -> Any:
+            q, k, v, out, lse = run.split(tensors)
+            indices = plan.indices if call.size.capacity else plan.indices[: plan.pages]
+            last = (plan.last_page_len,) if run.op.page_size > 1 else ()
+            result, new_lse = function(
+                q.contiguous(), k, v, plan.indptr, indices, *last, run.sm_scale
+            )
+            if run.v_scale != 1:
+                result = result * run.v_scale
+            if "lse" in call.form.flags:
+                new_lse = new_lse.clamp(min=_empty_lse(call.device))
+                lse = new_lse.contiguous() if lse is None else lse.copy_(new_lse)
+            out = result.contiguous() if out is None else out.copy_(result)
+            return (out, lse) if run.return_lse else out
+
+        return serve
+
+    def remember(self, call: Call, plan: Plan, tensors: Tensors) -> None:
+        run: Run = call.details
+        if "graph" in call.form.flags and run.key not in plan.scratch.runs:
+            self.check(call, tensors)
+            plan.scratch.runs[run.key] = _outline(run, tensors)
+
+    def snapshot(self, call: Call, plan: Plan, tensors: Tensors) -> Snapshot:
+        run: Run = call.details
+        layout, num_pages = _outline(run, tensors) if tensors else plan.scratch.runs[run.key]
+        indices = {
+            "kv_indptr": plan.indptr,
+            "kv_indices": plan.indices[: MOST_PAGES_TRACED if plan.pages is None else plan.pages],
+            "kv_last_page_len": plan.last_page_len,
+        }
+        return Snapshot(layout, {"num_pages": num_pages}, {"sm_scale": run.sm_scale}, indices)
+
+    def usual_forms(self) -> Sequence[Form]:
+        return [Form(self.name, (), backend) for backend in ("cuda-cores", "fa2")]
+
+    def scene(
+        self,
+        op: GqaDecode,
+        form: Form,
+        case: Case,
+        inputs: Mapping[str, Any],
+        copies: Callable[[int], int],
+    ) -> Scene:
+        return decode_scene(op, form, case, inputs, copies)
+
+
+def _outline(run: Run, tensors: Tensors) -> tuple[dict[str, Any], int]:
+    q, k, *_ = run.split(tensors)
+    if run.stacked:
+        page, *rest = k.stride()
+        cache = k.as_strided((len(k), 2, *k.shape[1:]), (page, tensors[1].stride(1), *rest))
+        return {"kv_cache": {}, **layout_of(q=q, kv_cache=cache)}, len(k)
+    return layout_of(q=q, k_cache=k), len(k)
+
+
+@functools.cache
+def _empty_lse(device: int) -> float:
+    """The LSE of an empty request. Older kernels, ROCm's too, write -5e4 for minus infinity."""
+    package = Path(sys.modules["flashinfer"].__path__[0])
+    header = package / "data" / "include" / "flashinfer" / "math.cuh"
+    finite = device >= 0 and (not header.exists() or b"inf = 5e4" in header.read_bytes())
+    return -5e4 if finite else -math.inf
+
+
+ADAPTERS = (BatchDecode(),)

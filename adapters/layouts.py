@@ -1,0 +1,35 @@
+"""Records how a tensor lies in memory, and lays out test tensors the same way."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+ALIGNMENT = 16
+LARGE_BYTES = 2**31  # from this size of storage on, AMD runs another binary
+
+
+def layout_of(**tensors: torch.Tensor) -> dict[str, Any]:
+    """What is unusual about each tensor. A contiguous, aligned, small one has no entry."""
+    layout = {}
+    for name, tensor in tensors.items():
+        facts = {
+            "strides": not tensor.is_contiguous() and list(tensor.stride()),
+            "offset": tensor.data_ptr() % ALIGNMENT // tensor.element_size(),
+            "large": tensor.untyped_storage().nbytes() >= LARGE_BYTES,
+        }
+        if unusual := {fact: value for fact, value in facts.items() if value}:
+            layout[name] = unusual
+    return layout
+
+
+def lay_out(values: torch.Tensor, facts: Mapping[str, Any], copies: int = 1) -> list[torch.Tensor]:
+    """Copies of `values` with the recorded layout, in one storage."""
+    strides: Sequence[int] = facts.get("strides") or values.contiguous().stride()
+    offset = facts.get("offset", 0)
+    extent = 1 + sum((size - 1) * step for size, step in zip(values.shape, strides, strict=True))
+    pitch = -(-(offset + extent) // 256) * 256
+    least = LARGE_BYTES // values.element_size() if facts.get("large") else 0
+    storage = values.new_empty(max(pitch * copies, least))
+    views = [storage.as_strided(values.shape, strides, n * pitch + offset) for n in range(copies)]
+    return [view.copy_(values) for view in views]

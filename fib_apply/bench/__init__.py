@@ -1,0 +1,1 @@
+"""Checks and times solutions through the adapters, against stock flashinfer."""

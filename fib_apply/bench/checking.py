@@ -1,0 +1,98 @@
+"""Compares a substituted call with stock flashinfer's: results and side effects."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fib_apply.bench import timing
+from fib_apply.bench.stage import Calls, Stage
+from fib_apply.ops.sizes import Case
+
+
+@dataclass
+class Errors:
+    absolute: float = 0.0
+    relative: float = 0.0
+
+    def include(self, got: torch.Tensor, expected: torch.Tensor) -> None:
+        error = torch.where(got == expected, 0, (got.float() - expected.float()).abs())
+        largest = torch.stack([error.max(), (error / (expected.float().abs() + 1e-8)).max()])
+        absolute, relative = largest.nan_to_num(math.inf, math.inf).tolist()
+        self.absolute, self.relative = max(self.absolute, absolute), max(self.relative, relative)
+
+
+class Mismatch(Exception):
+    pass
+
+
+class Comparison:
+    """Stock's behaviour on one stage, against which any number of candidates are held."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self._before = _cloned(stage.scene.inputs)
+        self._expected, self._after = self._observe(stage.stock[0])
+
+    def check(self, call: Callable[[], Any], errors: Errors) -> None:
+        got, after = self._observe(call)
+        for name, expected in self._expected.items():
+            errors.include(got[name], expected)
+            if wrong := int(self.stage.op.mismatches(name, got[name], expected).sum()):
+                raise Mismatch(
+                    f"{wrong} of {expected.numel()} elements of {name} differ from flashinfer's, "
+                    f"by up to {errors.absolute:.3g}"
+                )
+        if spoiled := after - self._after:
+            raise Mismatch(f"it overwrote {', '.join(sorted(spoiled))}, which flashinfer does not")
+
+    def _observe(self, call: Callable[[], Any]) -> tuple[dict[str, torch.Tensor], set[str]]:
+        """What the call wrote, and which of its inputs it changed. These are then restored."""
+        scene = self.stage.scene
+        for destination in scene.destinations:
+            destination.fill_(math.nan)
+        results = _cloned(scene.results(call()))
+        changed = {n for n, value in self._before.items() if not scene.inputs[n].equal(value)}
+        for name in changed:
+            scene.inputs[name].copy_(self._before[name])
+        return results, changed
+
+
+def can_be_captured(calls: Calls) -> bool:
+    """Whether a call avoids waiting for the device, which a capture would not survive."""
+    if not torch.cuda.is_available():
+        return True
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        calls[0]()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return True
+
+
+def check_replay(stage: Stage, calls: Calls, shorter: Case, errors: Errors) -> None:
+    """Capture a call, then change the values and, where a graph allows it, the lengths."""
+    calls[0]()
+    replay = calls[0]
+    if torch.cuda.is_available():
+        graph, returned = timing.capture(calls[0])
+
+        def replay() -> Any:
+            graph.replay()
+            return returned
+
+    for tensor in stage.scene.inputs.values():
+        tensor.normal_()
+    if stage.scene.replan:
+        stage.scene.replan(shorter)
+    Comparison(stage).check(replay, errors)
+
+
+def _cloned(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -1,0 +1,74 @@
+"""Picks a few configurations from quick timings, and the sizes on which to measure each."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from fib_apply.ops.sizes import Size
+
+MOST_FINALISTS = 4
+WORTHWHILE = 1.025  # the least gain, somewhere, that earns another configuration its place
+LOSS_PENALTY = 4.0
+
+
+def finalists(
+    sizes: Sequence[Size],
+    stock: Sequence[float],
+    times: Mapping[int, Sequence[float]],
+    host: Mapping[int, float],
+    replayed: bool,
+) -> dict[int, list[int]]:
+    """For each chosen configuration, the indices of its sizes.
+
+    `times` holds each configuration's device time at every size, and `host` its cost per eager
+    call. The first choice is measured everywhere. Each other one is measured throughout a box
+    around the sizes where it is best, so that its ranges have no unmeasured holes.
+    If calls are `replayed`, one configuration must serve all the lengths of a batch size.
+    """
+    units: dict[int, list[int]] = {}
+    for index, size in enumerate(sizes):
+        units.setdefault(size.rows if replayed else index, []).append(index)
+
+    def cost(config: int, unit: list[int], extra: float = 0.0) -> float:
+        mean = sum(math.log(times[config][i] + extra) for i in unit) / len(unit)
+        loses = replayed and any(times[config][i] > stock[i] * 1.01 for i in unit)
+        return mean + math.log(LOSS_PENALTY) * loses
+
+    def total(chosen: list[int]) -> float:
+        return sum(min(cost(config, unit) for config in chosen) for unit in units.values())
+
+    def overall(config: int) -> float:
+        return sum(cost(config, unit, 0 if replayed else host[config]) for unit in units.values())
+
+    def gains(config: int, rivals: list[int]) -> list[int]:
+        margin = math.log(WORTHWHILE)
+        return [
+            index
+            for unit in units.values()
+            if cost(config, unit) + margin < min(cost(rival, unit) for rival in rivals)
+            for index in unit
+        ]
+
+    chosen = [min(times, key=overall)]
+    while len(chosen) < MOST_FINALISTS and (useful := [c for c in times if gains(c, chosen)]):
+        chosen.append(min(useful, key=lambda config: total([*chosen, config])))
+
+    regions = {chosen[0]: list(range(len(sizes)))}
+    for config in chosen[1:]:
+        rivals = [other for other in chosen if other != config]
+        best = gains(config, rivals) or gains(config, list(regions))
+        if best:
+            regions[config] = _box([sizes[index] for index in best], sizes, replayed)
+    return regions
+
+
+def _box(corners: list[Size], sizes: Sequence[Size], replayed: bool) -> list[int]:
+    rows, lengths = [size.rows for size in corners], [size.length for size in corners]
+    if replayed:  # reach the next batch sizes too, or those between would have no candidate
+        below = [size.rows for size in sizes if size.rows < min(rows)]
+        rows += [max(below)] if below else []
+    return [
+        index
+        for index, size in enumerate(sizes)
+        if min(rows) <= size.rows <= max(rows)
+        and (replayed or min(lengths) <= size.length <= max(lengths))
+    ]

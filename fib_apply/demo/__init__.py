@@ -1,0 +1,1 @@
+"""A Llama decode loop, taken through tracing, measuring and substituting."""

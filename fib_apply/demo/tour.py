@@ -1,0 +1,136 @@
+"""Takes the decode loop through the three steps in a scratch dataset, and narrates them."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import orjson
+import torch
+from rich import box
+from rich.table import Table
+
+from fib_apply import settings
+from fib_apply.bench.driver import child_environment
+from fib_apply.bench.messages import Request
+from fib_apply.data import BuildSpec, Solution, SourceFile, SupportedLanguages, TraceSet
+from fib_apply.errors import UserError
+from fib_apply.report.terminal import plain_console, run_and_report
+from fib_apply.tracing import workloads
+
+# Rounding differs in the last bit of bf16, and that adds up over the layers.
+MOST_LOGIT_ERROR = 0.03
+# Runs the model as `fib-apply exec` would, then reports the counters too.
+LAUNCHER = """
+import json, runpy, sys, fib_apply, fib_apply.cpu_backend
+if sys.argv.pop(1) == "cpu":
+    fib_apply.cpu_backend.install()
+runpy.run_module("fib_apply.demo.llama", run_name="__main__")
+print(json.dumps(fib_apply.stats()))
+"""
+WRONG_EPS = """
+import torch
+
+def run(hidden_states, weight):
+    return torch.nn.functional.rms_norm(hidden_states, weight.shape, weight, eps=1e-6)
+"""
+
+
+class Run(NamedTuple):
+    rates: dict[str, float]
+    stats: dict[str, int]
+    logits: dict[str, torch.Tensor]
+
+
+def tour(size: str | None) -> int:
+    on_gpu = torch.cuda.is_available()
+    size = size or ("1b" if on_gpu else "tiny")
+    if size != "tiny" and not on_gpu:
+        raise UserError(f"the {size} model needs a GPU; the tiny one does not")
+    say = plain_console().print
+    if not on_gpu:
+        say(
+            "There is no GPU, so flashinfer runs on the CPU back end and Triton interprets the "
+            "kernels.\nThey are checked for real, but they are slow, and the speeds mean nothing.\n"
+        )
+    with tempfile.TemporaryDirectory(prefix="fib-apply-demo-") as scratch:
+        root, logits = Path(scratch, "dataset"), Path(scratch, "logits.pt")
+        batches = ["1x512", "16x1024", "64x1024"] if on_gpu else ["2x20"]
+
+        def model(steps: int, **variables: str) -> Run:
+            arguments = ["gpu" if on_gpu else "cpu", size, str(steps), str(logits), *batches]
+            return _run_model(arguments, logits, FIB_DATASET_PATH=str(root), **variables)
+
+        steps = 48 if on_gpu else 4
+        say(f"1. Trace: {settings.TRACING}=1, on a Llama-shaped model ({size}, random weights)")
+        model(4, **{settings.TRACING: "1"})
+        dataset = TraceSet.from_path(root)
+        say(_traced(dataset))
+
+        say("2. Measure: fib-apply run. To show a refusal, we add a solution with the wrong eps.")
+        _add_wrong_solution(dataset)
+        run_and_report(Request(root, num_trials=3 if on_gpu else 1))
+
+        forced = {} if on_gpu else {"FIB_MIN_SPEEDUP": "0"}
+        say(f"\n3. Apply: {settings.APPLY}=1" + ("" if on_gpu else ", forced by FIB_MIN_SPEEDUP=0"))
+        before, after = model(steps), model(steps, **{settings.APPLY: "1"}, **forced)
+    errors = {
+        name: float((after.logits[name] - logits).norm() / logits.norm())
+        for name, logits in before.logits.items()
+    }
+    say(_speeds(before, after, errors))
+    say(f"{after.stats['hits']} calls were substituted; {after.stats['misses']} had no winner.")
+    if not all(error <= MOST_LOGIT_ERROR for error in errors.values()):
+        raise UserError("the logits differ by more than rounding explains. Please report this.")
+    say("The logits agree, to within rounding.")
+    return 0
+
+
+def _run_model(arguments: list[str], logits: Path, **variables: str) -> Run:
+    finished = subprocess.run(
+        [sys.executable, "-c", LAUNCHER, *arguments],
+        env=child_environment(**variables),
+        stdout=subprocess.PIPE,
+    )
+    if finished.returncode:
+        raise UserError(
+            "the model failed, as shown above. Without a GPU, it needs the `cpu` extra."
+        )
+    rates, stats = map(orjson.loads, finished.stdout.splitlines()[-2:])
+    return Run(rates, stats, torch.load(logits))
+
+
+def _add_wrong_solution(dataset: TraceSet) -> None:
+    spec = BuildSpec(
+        language=SupportedLanguages.PYTHON,
+        target_hardware=["any"],
+        entry_point="main.py::run",
+        destination_passing_style=False,
+    )
+    definition = next(name for name in dataset.definitions if name.startswith("rmsnorm"))
+    sources = [SourceFile(path="main.py", content=WRONG_EPS)]
+    dataset.add_solution(
+        Solution(name="wrong_eps", definition=definition, author="demo", spec=spec, sources=sources)
+    )
+
+
+def _traced(dataset: TraceSet) -> Table:
+    assert dataset.root is not None
+    table = Table("Definition", "Workloads", "Calls", "Replays", box=box.SIMPLE_HEAD)
+    for name, definition in dataset.definitions.items():
+        counts = workloads.read_counts(workloads.counts_path(dataset.root, definition)).values()
+        totals = (sum(each.get(kind, 0) for each in counts) for kind in ("calls", "replays"))
+        table.add_row(name, str(len(dataset.workloads[name])), *map(str, totals))
+    return table
+
+
+def _speeds(before: Run, after: Run, errors: dict[str, float]) -> Table:
+    headings = ("Batch x context", "Tokens/s before", "Tokens/s after", "Ratio", "Logits differ by")
+    table = Table(*headings, box=box.SIMPLE_HEAD)
+    for name, rate in before.rates.items():
+        new = after.rates[name]
+        table.add_row(
+            name, f"{rate:.0f}", f"{new:.0f}", f"{new / rate:.3g}x", f"{errors[name]:.2%}"
+        )
+    return table

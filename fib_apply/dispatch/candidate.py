@@ -1,0 +1,55 @@
+"""A solution, with its configuration, as something that an adapter can serve calls with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fib_apply import hardware
+from fib_apply.adapters.base import Adapter, Call, Serve, Tensors, require
+
+if TYPE_CHECKING:
+    from fib_apply.data import Solution
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    name: str
+    digest: str
+    config: Mapping[str, int]
+    solution: Solution | None = None  # None for a shipped kernel
+    strided_cache: bool = True  # whether it may be handed one
+
+    def prepare(self, adapter: Adapter, call: Call, context: Any, tensors: Tensors) -> Serve:
+        """Build and load it for tensors like these. Nothing is launched."""
+        # Imported here: a process that only traces, or only misses, never needs Triton.
+        if self.solution is None:
+            from fib_apply.kernels.launcher import bind
+
+            return self.with_launches(bind, adapter, call, context, tensors)
+        from fib_apply.builders import build
+
+        strided = adapter.strided_cache(call, tensors)
+        require(
+            self.strided_cache or not strided, "the solution was not checked on a strided cache"
+        )
+        return adapter.with_function(call, build(self.solution, call.op.definition()))
+
+    def with_launches(
+        self, bind: Callable[..., Any], adapter: Adapter, call: Call, context: Any, tensors: Tensors
+    ) -> Serve:
+        """Have a shipped kernel describe its launches for this call to `bind`."""
+        from fib_apply.kernels.catalog import kernels
+
+        launches, gpu = kernels()[self.name].module.launches, hardware.identify(call.device)
+
+        def bind_kernel(*operands: Any, **options: Any) -> Any:
+            return bind(launches(call.op, self.config, gpu, *operands, **options))
+
+        return adapter.with_kernel(call, bind_kernel, context, tensors)
+
+
+class Choice(NamedTuple):
+    eager: Candidate | None = None
+    captured: Candidate | None = None

@@ -1,0 +1,82 @@
+"""Where one solution's measurements, from one sweep, say that it may be used."""
+
+import bisect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from fib_apply.dispatch.evidence import Clock, Evidence
+from fib_apply.ops import sizes
+from fib_apply.ops.sizes import Size
+
+Row = Mapping[int, list[Evidence]]  # the measurements of one batch size, by length
+
+
+class Support(NamedTuple):
+    """The measurements that bear on a size."""
+
+    evidence: list[Evidence]
+    whole_range: bool  # the lengths are unknown, so these span all that are possible
+
+
+class Curve:
+    def __init__(self, measurements: Iterable[Evidence]) -> None:
+        self._rows: dict[int, dict[int, list[Evidence]]] = {}
+        for each in measurements:
+            self._rows.setdefault(each.rows, {}).setdefault(each.length, []).append(each)
+
+    def support(self, size: Size, captured: bool) -> Support | None:
+        """The nearest measurements on each side of `size`. None if it lies beyond them."""
+        whole_range = size.length == sizes.UNKNOWN_LENGTH or (captured and size.capacity > 0)
+
+        def pick(rows: int) -> list[Evidence]:
+            if whole_range:
+                return _all_lengths(self._rows[rows], rows, size.capacity)
+            return _around(self._rows[rows], size.length)
+
+        below = _first(pick, sorted((n for n in self._rows if n <= size.rows), reverse=True))
+        above = _first(pick, sorted(n for n in self._rows if n >= size.rows))
+        return Support(below + above, whole_range) if below and above else None
+
+
+def speedup(support: Support, captured: bool, margin: float) -> float | None:
+    """The expected ratio against flashinfer, or None if the evidence forbids substituting."""
+    timed: list[Sequence[Clock]] = []
+    for each in support.evidence:
+        if not (each.device and each.host) or (captured and not each.capturable):
+            return None
+        timed.append((each.device,) if captured else (each.device, each.host))
+    # An eager call costs whichever clock is slower, as host and device overlap.
+    expected = geometric_mean(
+        max(clock.stock for clock in clocks) / max(clock.ours for clock in clocks)
+        for clocks in timed
+    )
+    if margin < 1:  # the user has asked for a slower solution
+        accepted = all(clock.ratio >= margin for clocks in timed for clock in clocks)
+    else:
+        wins = [any(clock.wins(margin) for clock in clocks) for clocks in timed]
+        enough = (any(wins) and expected >= margin) if support.whole_range else all(wins)
+        accepted = enough and not any(clock.loses for clocks in timed for clock in clocks)
+    return expected if accepted else None
+
+
+def _first(pick: Callable[[int], list[Evidence]], batches: Iterable[int]) -> list[Evidence]:
+    return next(filter(None, map(pick, batches)), [])
+
+
+def _around(row: Row, length: int) -> list[Evidence]:
+    if length in row:
+        return row[length]
+    lengths = sorted(row)
+    above = bisect.bisect(lengths, length)
+    return row[lengths[above - 1]] + row[lengths[above]] if 0 < above < len(lengths) else []
+
+
+def _all_lengths(row: Row, rows: int, capacity: int) -> list[Evidence]:
+    everything = [each for cell in row.values() for each in cell]
+    longest = [each.longest for each in everything]
+    reach = [length for length in row if length >= sizes.longest_mean(rows, capacity)]
+    tails = [length for length in longest if length >= min(capacity, sizes.LONGEST_REQUEST)]
+    if min(longest) > 1 or not reach or not tails:
+        return []
+    return [each for each in everything if each.length <= min(reach) or each.longest == min(tails)]

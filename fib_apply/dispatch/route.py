@@ -1,0 +1,151 @@
+"""What happens to the calls that share one key."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fib_apply import hardware
+from fib_apply.adapters.base import Adapter, Call, Serve, Tensors, require
+from fib_apply.dispatch.candidate import Candidate, Choice
+from fib_apply.errors import Declined
+from fib_apply.log import summarise, warn_once
+
+MISSED = object()
+MOST_VARIANTS = 16
+# A guard over the tensors, then how to serve them eagerly and under capture.
+Variant = tuple[Callable[..., bool], Serve, Serve]
+Record = Callable[["Route", Any, Tensors], bool]
+
+switched_off: set[str] = set()  # digests of the solutions that have failed in this process
+
+
+class Route:
+    __slots__ = (
+        *("adapter", "call", "calls", "choice", "declines", "hits", "live", "record", "refusal"),
+        *("remembering", "replays", "retired", "variants"),
+    )
+
+    def __init__(self, adapter: Adapter, call: Call | str, choice: Choice, record: Record | None):
+        """`call` may instead be the reason why this key is declined."""
+        self.adapter, self.choice = adapter, choice
+        self.call = None if isinstance(call, str) else call
+        self.refusal = call if isinstance(call, str) else ""
+        self.record = record  # until the workload has been taken
+        self.remembering = bool(record and self.call and self.call.size.capacity)
+        self.live = bool(record or any(choice))  # if not, counting a call is all there is to do
+        self.variants: list[Variant] = []
+        self.calls = self.hits = self.replays = 0
+        self.declines: Counter[str] | None = None
+        self.retired = False
+
+    def take(self, context: Any, tensors: Tensors) -> Any:
+        """Trace and serve a call that no variant has matched. Returns its result, or MISSED."""
+        call = self.call
+        assert call is not None
+        if self.record:
+            self._check(call, tensors)
+            self.trace(context, tensors)
+        if self.remembering:
+            self.adapter.remember(call, context, tensors)
+        if not any(self.choice):
+            return MISSED
+        capturing = hardware.capturing(call.device)
+        variant = next((each for each in self.variants if each[0](*tensors)), None)
+        if variant is None:
+            require(not capturing, "first seen under graph capture")
+            variant = self._prepare(call, context, tensors)
+        return variant[1 + capturing](context, *tensors)
+
+    def trace(self, context: Any, tensors: Tensors) -> None:
+        if self.record and self.record(self, context, tensors):
+            self.record = None
+            self.live = self.remembering or any(self.choice)
+
+    def decline(self, reason: str) -> None:
+        if self.declines is None:
+            self.declines = Counter()
+        self.declines[reason] += 1
+
+    def fail(self, error: Exception) -> bool:
+        """Switch off the solution that raised `error`. False if none can have."""
+        candidate = self.call and self.choice[hardware.capturing(self.call.device)]
+        if not candidate:
+            return False
+        _switch_off(candidate, error)
+        return True
+
+    def _check(self, call: Call, tensors: Tensors) -> None:
+        plain = (torch.Tensor, torch.nn.Parameter)
+        require(
+            all(type(tensor) in plain for tensor in tensors), "an argument is not a plain tensor"
+        )
+        require(len(set(map(id, tensors))) == len(tensors), "one tensor is passed twice")
+        self.adapter.check(call, tensors)
+
+    def _prepare(self, call: Call, context: Any, tensors: Tensors) -> Variant:
+        """Build for both modes now: under capture it would be too late."""
+        try:
+            self._check(call, tensors)
+        except Declined as reason:
+            eager = captured = _declining(str(reason))
+        else:
+            serves = {each: self._serve(each, call, context, tensors) for each in {*self.choice}}
+            eager, captured = (serves[each] for each in self.choice)
+        if call.device == hardware.CPU_INDEX:
+            captured = eager
+        variant = (_guard(tensors), eager, captured)
+        self.variants = [variant, *self.variants[: MOST_VARIANTS - 1]]
+        return variant
+
+    def _serve(
+        self, candidate: Candidate | None, call: Call, context: Any, tensors: Tensors
+    ) -> Serve:
+        if candidate is None or candidate.digest in switched_off:
+            return _missing
+        try:
+            serve = candidate.prepare(self.adapter, call, context, tensors)
+        except Declined:
+            raise  # it may depend on an address or a workspace, which no guard covers
+        except Exception as error:
+            _switch_off(candidate, error)
+            return _missing
+        return _without_gradients(serve) if any(t.requires_grad for t in tensors) else serve
+
+
+def _guard(tensors: Tensors) -> Callable[..., bool]:
+    """Compares types, dtypes, devices, shapes, strides and requires_grad, in C."""
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[..., bool] = guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+def _switch_off(candidate: Candidate, error: Exception) -> None:
+    switched_off.add(candidate.digest)
+    warn_once(
+        f"solution {candidate.name} failed ({summarise(error)}), so it is switched off and "
+        "flashinfer serves its calls. `fib-apply run` checks it again.",
+        cause=candidate.digest,
+    )
+
+
+def _missing(*_: Any) -> Any:
+    return MISSED
+
+
+def _declining(reason: str) -> Serve:
+    def serve(*_: Any) -> Any:
+        raise Declined(reason)
+
+    return serve
+
+
+def _without_gradients(serve: Serve) -> Serve:
+    def guarded(*arguments: Any) -> Any:
+        require(not torch.is_grad_enabled(), "gradients are needed")
+        return serve(*arguments)
+
+    return guarded

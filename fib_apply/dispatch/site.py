@@ -1,0 +1,144 @@
+"""One patched flashinfer function: its wrapper, which is the hot path, and its counters."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from fib_apply import usage
+from fib_apply.adapters.base import Adapter, Call, Observer
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.binding import binder
+from fib_apply.dispatch.candidate import Choice
+from fib_apply.dispatch.route import MISSED, Record, Route
+from fib_apply.errors import Declined
+from fib_apply.log import summarise, warn_once
+
+MOST_ROUTES = 8192
+Choose = Callable[[Call], Choice]
+
+
+class Site:
+    def __init__(self, adapter: Adapter, original: Callable[..., Any]) -> None:
+        self.adapter, self.original = adapter, original
+        self.read = binder(original, adapter.read, adapter.ignored)
+        self.idle = True
+        self.choose: Choose | None = None
+        self.record: Record | None = None
+        self.routes: dict[Hashable, Route] = {}
+        self._hits = self._misses = 0
+        self._declines: Counter[str] = Counter()
+        self.wrapper = self._wrap()
+
+    def configure(self, choose: Choose | None, record: Record | None) -> None:
+        self.retire_routes()
+        self.choose, self.record = choose, record
+        self.idle = not (choose or record)
+        if self.idle:
+            self.adapter.forget()
+
+    def counts(self) -> tuple[int, int, Counter[str]]:
+        """Hits, misses, and declined calls by reason."""
+        hits, misses, declines = self._hits, self._misses, self._declines.copy()
+        for route in list(self.routes.values()):
+            declined = Counter({route.refusal: route.calls} if route.refusal else route.declines)
+            hits += route.hits
+            misses += route.calls - route.hits - declined.total() if self.choose else 0
+            declines += declined
+        return hits, misses, declines
+
+    def retire_routes(self) -> None:
+        self._hits, self._misses, self._declines = self.counts()
+        for route in list(self.routes.values()):
+            route.retired = True
+        self.routes.clear()
+
+    def _wrap(self) -> Callable[..., Any]:
+        original, read, find = self.original, self.read, self.routes.get
+        is_compiling = torch.compiler.is_compiling
+        is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+
+        # A plain closure: wrapt's FunctionWrapper breaks torch.compile on flashinfer's ROCm port.
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.idle or is_compiling():
+                return original(*args, **kwargs)
+            route = None
+            try:
+                key, context, tensors = read(*args, **kwargs)
+                route = find(key) or self._open(key)
+                route.calls += 1
+                if route.live:
+                    for guard, eager, captured in () if route.remembering else route.variants:
+                        if guard(*tensors):
+                            serve = eager if eager is captured or not is_capturing() else captured
+                            result = serve(context, *tensors)
+                            break
+                    else:
+                        result = route.take(context, tensors)
+                    if result is not MISSED:
+                        route.hits += 1
+                        return result
+            except Exception as error:
+                self.recover(route, error)
+            # Outside the handler, so that flashinfer's own errors carry no trace of ours.
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    def observing(self, observer: Observer, original: Callable[..., Any]) -> Callable[..., Any]:
+        """A wrapper for the function that `observer` listens to."""
+        observe = binder(original, observer.observe, observer.ignored)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.idle or torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            try:
+                for key, context in observe(*args, **kwargs):
+                    route = self.routes.get(key) or self._open(key)
+                    route.replays += 1
+                    route.trace(context, ())
+            except Exception as error:
+                observer.refuse(args[0] if args else kwargs["self"], self._reason(error))
+            return result
+
+        return wrapper
+
+    def _open(self, key: Hashable) -> Route:
+        usage.note_call()
+        if len(self.routes) >= MOST_ROUTES:
+            self.retire_routes()
+        try:
+            call = self.adapter.describe(key)
+            choice = self.choose(call) if self.choose else Choice()
+            route = Route(self.adapter, call, choice, self.record)
+        except Exception as error:
+            route = Route(self.adapter, self._reason(error), Choice(), None)
+        return self.routes.setdefault(key, route)
+
+    def recover(self, route: Route | None, error: Exception) -> None:
+        """Account for a call that flashinfer is about to serve after all."""
+        if route is None:
+            # Not logged: flashinfer is about to raise its own error for such arguments.
+            known = isinstance(error, Declined)
+            self._declines[str(error) if known else "the arguments are not understood"] += 1
+            usage.note_call()
+        elif not isinstance(error, Declined) and route.fail(error):
+            route.decline("the solution failed")
+            switchboard.refresh()
+        else:
+            route.decline(self._reason(error))
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, Declined):
+            return str(error)
+        warn_once(
+            f"the {self.adapter.name} adapter failed ({summarise(error)}), so flashinfer serves "
+            "such calls. Please report this.",
+            cause=f"{self.adapter.name} {type(error).__name__}",
+        )
+        return "the adapter failed"

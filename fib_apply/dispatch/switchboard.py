@@ -1,0 +1,29 @@
+"""The process's state: what is switched on, and the sites that must hear of a change.
+
+Part of `import fib_apply`, so it imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fib_apply.dispatch.route import Record
+    from fib_apply.dispatch.site import Choose, Site
+
+sites: list[Site] = []
+removed: list[Site] = []  # uninstalled, and kept for their counters
+# Stacks, of which the last entry is in force.
+choosers: list[Choose] = []
+recorders: list[Record] = []
+
+
+def refresh() -> None:
+    """Have every site decide its calls afresh."""
+    for site in sites:
+        site.configure(choosers[-1] if choosers else None, recorders[-1] if recorders else None)
+
+
+if hasattr(os, "register_at_fork"):  # a child has no writer thread, so it must trace anew
+    os.register_at_fork(after_in_child=refresh)

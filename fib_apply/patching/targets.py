@@ -1,0 +1,111 @@
+"""Finds each adapter's function in the installed flashinfer, and replaces all of its aliases."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from fib_apply.adapters.base import Adapter, adapters
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.site import Site
+from fib_apply.log import logger, summarise, warn_once
+
+
+class Patch(NamedTuple):
+    owner: Any  # the module or class that defines the function
+    original: Callable[..., Any]
+    wrapper: Callable[..., Any]
+
+
+_patches: list[Patch] = []
+# `run_return_lse` and its like hold the original inside a partial, so they are replaced whole.
+_partials: list[tuple[Any, Any]] = []
+
+
+def patch() -> None:
+    if _patches:
+        return
+    for adapter in adapters().values():
+        try:
+            _patches.extend(_prepare(adapter))
+        except Exception as error:
+            warn_once(
+                f"{adapter.target} does not fit its adapter ({summarise(error)}), so it runs "
+                "unmodified. Upgrade fib_apply."
+            )
+    for owner, original, wrapper in _patches:
+        for value in vars(owner).values():
+            if (
+                type(value) in (functools.partial, functools.partialmethod)
+                and value.func is original
+            ):
+                _partials.append((value, type(value)(wrapper, *value.args, **value.keywords)))
+    _replace([(each.original, each.wrapper) for each in _patches] + _partials)
+    switchboard.refresh()
+
+
+def restore() -> None:
+    pairs = [(each.original, each.wrapper) for each in _patches] + _partials
+    _replace([(wrapper, original) for original, wrapper in pairs])
+    _patches.clear()
+    _partials.clear()
+    while switchboard.sites:
+        site = switchboard.sites.pop()
+        site.configure(None, None)
+        switchboard.removed.append(site)
+
+
+def _prepare(adapter: Adapter) -> list[Patch]:
+    """All of an adapter's patches, or none."""
+    found = _find([adapter.target])
+    if found is None:
+        logger.info("fib_apply: this flashinfer has no %s", adapter.target)
+        return []
+    owner, original = found
+    if getattr(original, "_trace_apply", False):
+        warn_once(
+            f"flashinfer's own trace_apply has patched {adapter.target}, so it is left alone."
+        )
+        return []
+    site = Site(adapter, original)
+    patches = [Patch(owner, original, site.wrapper)]
+    for observer in adapter.observers():
+        if found := _find(observer.targets):
+            patches.append(Patch(*found, site.observing(observer, found[1])))
+    switchboard.sites.append(site)
+    return patches
+
+
+def _find(targets: Sequence[str]) -> tuple[Any, Callable[..., Any]] | None:
+    for target in targets:
+        module, path = target.split(":")
+        try:
+            owner, _, original = wrapt.resolve_path(importlib.import_module(module), path)
+        except (ImportError, AttributeError):  # the ROCm port lacks whole families of ops
+            continue
+        return owner, original
+    return None
+
+
+def _replace(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """By identity, so that an attribute which somebody else has patched since is left alone."""
+    replacements = {id(old): new for old, new in pairs}
+    for owner, attributes in _namespaces():
+        if not replacements.keys().isdisjoint(map(id, list(attributes.values()))):
+            for name, value in list(attributes.items()):
+                if id(value) in replacements:
+                    wrapt.apply_patch(owner, name, replacements[id(value)])
+
+
+def _namespaces() -> Iterator[tuple[Any, Any]]:
+    """Every module, since the application may have imported a function by name already."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):  # without waking a lazy module
+            yield module, object.__getattribute__(module, "__dict__")
+    for each in _patches:
+        if isinstance(each.owner, type):
+            yield each.owner, vars(each.owner)

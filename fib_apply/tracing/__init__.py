@@ -1,0 +1,1 @@
+"""From an application's calls to a dataset's workloads."""

@@ -1,0 +1,109 @@
+"""Writes definitions, workloads and call counts to a dataset that other processes share."""
+
+import contextlib
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from fib_apply.adapters.base import Call, Snapshot
+from fib_apply.data import (
+    Definition,
+    InputSpec,
+    RandomInput,
+    SafetensorsInput,
+    ScalarInput,
+    Trace,
+    TraceSet,
+    Workload,
+    files,
+)
+from fib_apply.ops.base import Op
+from fib_apply.tracing import workloads
+from fib_apply.tracing.workloads import Origin
+
+_UUID = re.compile(rb'"uuid":\s*"([^"]+)"')
+
+
+class Writer:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._dataset = TraceSet(root)  # holds only the definitions that we use
+        self._definitions: dict[Op, Definition] = {}
+        self._seen: dict[Path, tuple[int, set[bytes]]] = {}  # bytes read, and the uuids in them
+
+    def add(
+        self, call: Call, snapshot: Snapshot, indices: Mapping[str, torch.Tensor]
+    ) -> tuple[str, str]:
+        """Returns the definition's name and the workload's uuid."""
+        op = call.op
+        case = op.case(snapshot.axes, {**indices, **snapshot.scalars})
+        origin = Origin(
+            op=op.constants, form=call.form, capacity=call.size.capacity, layout={**snapshot.layout}
+        )
+        uuid = origin.uuid(*op.size(case))
+        self._root.mkdir(parents=True, exist_ok=True)
+        with files.locked(self._root):
+            if op not in self._definitions:
+                self._definitions[op] = ensure_definition(self._dataset, op)
+            definition = self._definitions[op]
+            path = files.record_path(self._root, "workloads", op.op_type, definition.name, ".jsonl")
+            if uuid.encode() not in self._uuids_in(path):
+                inputs: dict[str, InputSpec] = dict.fromkeys(definition.inputs, RandomInput())
+                inputs |= {name: ScalarInput(value=x) for name, x in snapshot.scalars.items()}
+                inputs |= self._save(definition, uuid, op.index_tensors(case))
+                axes = {**op.axes(case), **snapshot.axes}
+                workload = Workload(uuid=uuid, axes=axes, inputs=inputs, fib_apply=origin.field())
+                line = files.dump(Trace(definition=definition.name, workload=workload))
+                files.append_lines(path, [line])
+        return definition.name, uuid
+
+    def add_counts(
+        self, calls: Counter[tuple[str, str]], replays: Counter[tuple[str, str]]
+    ) -> None:
+        changed = calls + replays
+        for name in {name for name, _ in changed}:
+            path = workloads.counts_path(self._root, self._dataset.definitions[name])
+            with files.locked(self._root):
+                counts = workloads.read_counts(path)
+                for key in changed:
+                    if key[0] == name:
+                        before = Counter(counts.get(key[1], {}))
+                        counts[key[1]] = before + Counter(calls=calls[key], replays=replays[key])
+                workloads.write_counts(path, counts)
+
+    def _save(
+        self, definition: Definition, uuid: str, tensors: dict[str, torch.Tensor]
+    ) -> dict[str, InputSpec]:
+        if not tensors:
+            return {}
+        folder, stem = f"blob/workloads/{definition.op_type}", f"{definition.name}_{uuid}"
+        path = files.record_path(self._root, folder, definition.name, stem, ".safetensors")
+        # Replaces any blob that a killed process left without its workload.
+        files.write_atomic(path, safetensors.torch.save({n: t.clone() for n, t in tensors.items()}))
+        relative = path.relative_to(self._root).as_posix()
+        return {name: SafetensorsInput(path=relative, tensor_key=name) for name in tensors}
+
+    def _uuids_in(self, path: Path) -> set[bytes]:
+        read, uuids = self._seen.get(path, (0, set()))
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            file.seek(read)
+            uuids.update(_UUID.findall(file.read()))
+            self._seen[path] = (file.tell(), uuids)
+        return uuids
+
+
+def ensure_definition(dataset: TraceSet, op: Op) -> Definition:
+    """The dataset's definition for `op`, which is written if absent and never overwritten."""
+    ours = Definition.model_validate(op.definition())
+    suffix = hashlib.sha256(repr(op).encode()).hexdigest()[:8]
+    for name in (ours.name, f"{ours.name}_{suffix}"):
+        dataset.add_definition(ours.model_copy(update={"name": name}))
+        theirs = dataset.definitions[name]
+        if not theirs.flaws and workloads.same_interface(theirs, ours):
+            return theirs
+    raise ValueError(f"other definitions have taken the name {ours.name}")
