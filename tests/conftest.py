@@ -1,0 +1,80 @@
+"""Tests run on the GPU if there is one, and otherwise on the CPU back end."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[1]
+CORPUS = CHECKOUT.parent / "shared" / "corpus"
+
+for name in [name for name in os.environ if name.startswith("FIB_")]:
+    del os.environ[name]
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tensors are small, and the workers many
+
+
+def pytest_configure():
+    import torch
+
+    from fib_apply import cpu_backend
+
+    if not torch.cuda.is_available():
+        cpu_backend.install()
+
+
+@pytest.fixture(autouse=True)
+def dataset_path(tmp_path, monkeypatch):
+    """Where FIB_DATASET_PATH points, so that no test sees the user's own. It does not exist yet."""
+    monkeypatch.setenv("FIB_DATASET_PATH", str(tmp_path / "dataset"))
+    monkeypatch.setenv("FIB_CACHE_PATH", str(tmp_path / "cache"))
+    return tmp_path / "dataset"
+
+
+@pytest.fixture(autouse=True)
+def _forget_warnings():
+    """Warnings are logged once in a process, and any test may expect one."""
+    from fib_apply import log
+
+    log._reported.clear()
+
+
+@pytest.fixture
+def flashinfer():
+    import flashinfer
+    import torch
+
+    torch.manual_seed(0)
+    return flashinfer
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS.is_dir():
+        pytest.skip("the public corpus is not beside this checkout")
+    return CORPUS
+
+
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """`python(source_or_flag, *arguments, **environment)` runs a real process and captures it."""
+    folder = tmp_path_factory.mktemp("cwd")
+    path = os.pathsep.join(filter(None, [str(CHECKOUT), os.getenv("PYTHONPATH")]))
+
+    def run(first, *arguments, check=True, **variables):
+        head = [first] if first.startswith("-") else ["-c", textwrap.dedent(first)]
+        environment = {**os.environ, "PYTHONPATH": path, **variables}
+        result = subprocess.run(
+            [sys.executable, *head, *map(str, arguments)],
+            cwd=folder,
+            env={name: str(value) for name, value in environment.items()},
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert not check or result.returncode == 0, result.stderr
+        return result
+
+    return run
