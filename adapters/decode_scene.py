@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -60,6 +61,8 @@ def decode_scene(
         keywords["return_lse"] = True
     if "v_scale" in form.flags:
         keywords["v_scale"] = 0.5
+    if torch.version.hip and "enable_pdl" in inspect.signature(wrapper.run).parameters:
+        keywords["enable_pdl"] = False  # or the ROCm port logs a warning, which would be timed
     calls = [((wrapper, q, cache), keywords) for cache in caches]
     return Scene(calls, operands, destinations, results, replan if "graph" in form.flags else None)
 

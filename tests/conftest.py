@@ -34,11 +34,13 @@ def dataset_path(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _forget_warnings():
-    """Warnings are logged once in a process, and any test may expect one."""
+def _forget_failures():
+    """In a process, a warning is logged once, and a failed solution stays off."""
     from fib_apply import log
+    from fib_apply.dispatch import route
 
     log._reported.clear()
+    route.switched_off.clear()
 
 
 @pytest.fixture

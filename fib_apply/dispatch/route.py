@@ -77,15 +77,13 @@ class Route:
         return True
 
     def _check(self, call: Call, tensors: Tensors) -> None:
-        plain = (torch.Tensor, torch.nn.Parameter)
-        require(
-            all(type(tensor) in plain for tensor in tensors), "an argument is not a plain tensor"
-        )
+        _require_plain(tensors)
         require(len(set(map(id, tensors))) == len(tensors), "one tensor is passed twice")
         self.adapter.check(call, tensors)
 
     def _prepare(self, call: Call, context: Any, tensors: Tensors) -> Variant:
         """Build for both modes now: under capture it would be too late."""
+        _require_plain(tensors)  # no guard can be made for anything else
         try:
             self._check(call, tensors)
         except Declined as reason:
@@ -112,6 +110,11 @@ class Route:
             _switch_off(candidate, error)
             return _missing
         return _without_gradients(serve) if any(t.requires_grad for t in tensors) else serve
+
+
+def _require_plain(tensors: Tensors) -> None:
+    plain = (torch.Tensor, torch.nn.Parameter)
+    require(all(type(each) in plain for each in tensors), "an argument is not a plain tensor")
 
 
 def _guard(tensors: Tensors) -> Callable[..., bool]:

@@ -1,0 +1,123 @@
+"""Times flashinfer calls with apply on against stock, interleaved, and prints Markdown tables.
+
+    python -m tests.benchmarks.against_flashinfer standard unlisted
+    python -m tests.benchmarks.against_flashinfer tensor_parallel corpus --tune --corpus DATASET
+
+Apply acts on real evidence: the shipped data, and with --tune what tracing these very calls and
+`fib-apply run` add to it in a scratch dataset. Decode is held against the better of two back ends.
+"""
+
+import argparse
+import functools
+import itertools
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import NamedTuple
+
+import torch
+
+import fib_apply
+from fib_apply import hardware
+from fib_apply.adapters.base import Form
+from fib_apply.bench import timing
+from fib_apply.bench.messages import Request
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.evidence import installed_versions
+from fib_apply.report.terminal import run_and_report
+from tests.benchmarks.suites import SUITES, Shape
+
+ROUNDS = 15
+
+
+class Times(NamedTuple):
+    """Microseconds per call."""
+
+    ours: float
+    stock: float  # the same wrapper, with apply off
+    best: float  # flashinfer's better back end
+
+    def __str__(self) -> str:
+        return f"{self.best:.1f} / {self.ours:.1f} = {self.best / self.ours:.2f}x"
+
+
+def sides_of(shape: Shape):
+    """The calls with apply on, as stock, and as stock on the other back end; then their scene."""
+    device = hardware.default_index()
+    site = next(each for each in switchboard.sites if each.adapter.op_class is type(shape.op))
+    inputs = shape.op.inputs(shape.case, hardware.torch_device(device))
+    others = {form.backend for form in site.adapter.usual_forms()} - {shape.backend}
+    backends = [shape.backend, *others] if shape.case.lengths else [shape.backend]
+    copies = functools.partial(timing.cold_copies, device)
+    forms = [Form(site.adapter.name, shape.flags, backend) for backend in backends]
+    scenes = [site.adapter.scene(shape.op, form, shape.case, inputs, copies) for form in forms]
+    pairs = [(site.wrapper, scenes[0]), *((site.original, scene) for scene in scenes)]
+    return [[functools.partial(f, *a, **k) for a, k in s.calls] for f, s in pairs], scenes[0]
+
+
+def check(shape: Shape, sides, scene) -> None:
+    before = {name: tensor.clone() for name, tensor in scene.inputs.items()}
+    results = []
+    for side in sides[:2]:
+        results.append({name: x.clone() for name, x in scene.results(side[0]()).items()})
+        for name, tensor in before.items():
+            scene.inputs[name].copy_(tensor)
+    for name, stock in results[1].items():
+        assert not shape.op.mismatches(name, results[0][name], stock).any(), shape
+
+
+def measure(shape: Shape) -> tuple[list[Times], str]:
+    """Replayed, replayed after a cache flush, and eager; and which calls were substituted."""
+    sides, scene = sides_of(shape)
+    hits = [fib_apply.stats()["hits"]]
+    check(shape, sides, scene)
+    sides[-1][0]()
+    hits.append(fib_apply.stats()["hits"])
+    samples = [timing.device_samples(sides, ROUNDS, flush) for flush in (False, True)]
+    hits.append(fib_apply.stats()["hits"])
+    samples.append(timing.eager_samples(sides, 10, 100, ROUNDS)[1])
+    modes = zip(("eager", "captured"), itertools.pairwise(hits), strict=True)
+    medians = [list(map(median, each)) for each in samples]
+    times = [Times(ours, stock[0], min(stock)) for ours, *stock in medians]
+    return times, ", ".join(mode for mode, (low, high) in modes if high > low) or "no"
+
+
+def report(shapes: list[Shape]) -> None:
+    for group, members in itertools.groupby(shapes, key=lambda shape: shape.group):
+        print(f"\n| {group} | GPU | GPU, flushed | Eager | GPU, same wrapper | Substituted |")
+        print("|---" * 6 + "|")
+        rows = []
+        for shape in members:
+            times, substituted = measure(shape)
+            same = times[0].stock / times[0].ours
+            rows.append([*(each.best / each.ours for each in times), same])
+            print("|", " | ".join(map(str, [shape.name, *times, f"{same:.2f}x", substituted])), "|")
+        for name, combine in (("geometric mean", geometric_mean), ("least", min)):
+            cells = (f"{combine(column):.3f}x" for column in zip(*rows, strict=True))
+            print(f"| {name} | {' | '.join(cells)} | |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--tune", action="store_true")
+    parser.add_argument("--corpus", type=Path)
+    options = parser.parse_args()
+    import flashinfer  # noqa: F401
+
+    torch.set_grad_enabled(False)
+    timing.use_side_stream()
+    shapes = [shape for name in options.suites for shape in SUITES[name](options.corpus)]
+    print(hardware.identify(hardware.default_index()).name, installed_versions())
+    with tempfile.TemporaryDirectory() as root:
+        if options.tune:
+            with fib_apply.enable_tracing(root):
+                for shape in shapes:
+                    sides_of(shape)[0][0][0]()
+            run_and_report(Request(Path(root)))
+        with fib_apply.enable_apply(root):
+            report(shapes)
+
+
+if __name__ == "__main__":
+    main()

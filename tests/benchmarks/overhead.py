@@ -1,0 +1,140 @@
+"""What fib_apply adds: time per call, time to import, and GPU memory.
+
+    python -m tests.benchmarks.overhead
+
+flashinfer's own time varies by more than is to be measured, so the real wrappers are put around a
+function with flashinfer's signature that does nothing, and a hit's kernel does nothing either.
+"""
+
+import functools
+import subprocess
+import sys
+import tempfile
+import timeit
+from statistics import median
+
+import torch
+
+import fib_apply
+from fib_apply import hardware
+from fib_apply.adapters.base import Form
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.candidate import Candidate, Choice
+from fib_apply.dispatch.evidence import installed_versions
+from fib_apply.dispatch.site import Site
+from fib_apply.ops.sizes import Case
+from tests.benchmarks.suites import FUSED_NORM, LLAMA_8B
+
+CALLS, ROUNDS = 2000, 25
+IMPORT = """
+import logging, time, wrapt
+start = time.perf_counter()
+import fib_apply
+print((time.perf_counter() - start) * 1e3)
+"""
+
+
+def nothing(*_, **__):
+    pass
+
+
+class Idle(Candidate):
+    def prepare(self, adapter, call, context, tensors):
+        return adapter.with_kernel(call, lambda *_, **__: nothing, context, tensors)
+
+
+def scene_of(op, case, backend="", flags=()):
+    site = next(each for each in switchboard.sites if each.adapter.op_class is type(op))
+    inputs = op.inputs(case, hardware.torch_device(hardware.default_index()))
+    form = Form(site.adapter.name, flags, backend)
+    return site, site.adapter.scene(op, form, case, inputs, lambda _: 1)
+
+
+def added(baseline, *functions, calls=CALLS) -> list[float]:
+    """The median microseconds by which each function is slower than the baseline."""
+    rounds = [
+        [timeit.timeit(each, number=calls) / calls * 1e6 for each in (baseline, *functions)]
+        for _ in range(ROUNDS)
+    ]
+    return [median(row[n + 1] - row[0] for row in rounds) for n in range(len(functions))]
+
+
+def per_call(real: Site, scene) -> list[float]:
+    hollow = functools.wraps(real.original)(lambda *_, **__: None)
+    idle = Idle("idle", "idle", {})
+    states = [
+        (lambda call: Choice(), None),
+        (lambda call: Choice(idle, idle), None),
+        (None, switchboard.recorders[-1]),
+    ]
+    sites = [Site(real.adapter, hollow) for _ in states]
+    for site, state in zip(sites, states, strict=True):
+        site.configure(*state)
+    functions = [hollow, Site(real.adapter, hollow).wrapper, *(site.wrapper for site in sites)]
+    args, kwargs = scene.calls[0]
+    figures = added(*(functools.partial(each, *args, **kwargs) for each in functions))
+    assert sites[1].counts() == (CALLS * ROUNDS, 0, {})
+    return figures
+
+
+def per_plan(rows: int) -> float:
+    case = Case(rows, (512,) * rows)
+    wrapper = scene_of(LLAMA_8B, case, "fa2")[1].calls[0][0][0]
+    table = (wrapper._paged_kv_indptr_buf.cpu(), wrapper._paged_kv_indices_buf)
+    arguments = (wrapper, *table, torch.ones(rows, dtype=torch.int32), 32, 8, 128, 1)
+    patched = getattr(type(wrapper), "_plan_impl", type(wrapper).plan)
+    plans = (patched.__wrapped__, patched)
+    calls = [functools.partial(plan, *arguments, q_data_type=torch.bfloat16) for plan in plans]
+    return added(*calls, calls=40)[0]
+
+
+def device_memory() -> tuple[float, float]:
+    """MiB that serving with apply on holds: of torch's, and of the whole device's."""
+
+    def used():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return torch.cuda.memory_allocated(), total - free
+
+    batches = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+    def serve():
+        scenes = [scene_of(FUSED_NORM, Case(rows)) for rows in batches]
+        for rows in batches:
+            scenes.append(scene_of(LLAMA_8B, Case(rows, (1024,) * rows), "fa2", ("graph",)))
+        for site, scene in scenes:
+            site.wrapper(*scene.calls[0][0])
+        return used()
+
+    readings = [serve()]
+    with fib_apply.enable_apply():
+        readings.append(serve())
+    assert fib_apply.stats()["hits"], "there is no evidence for this GPU"
+    return tuple((on - off) / 2**20 for off, on in zip(*readings, strict=True))
+
+
+def main() -> None:
+    import flashinfer  # noqa: F401
+
+    print(hardware.identify(hardware.default_index()).name, installed_versions())
+    if torch.cuda.is_available():
+        print("GPU memory held: {:.2f} MiB of tensors, {:.0f} MiB in all".format(*device_memory()))
+    print("\n| Added, in µs | Off | Miss | Hit | Tracing |\n|---|---|---|---|---|")
+    case = Case(16, (512,) * 16)
+    with tempfile.TemporaryDirectory() as root, fib_apply.enable_tracing(root):
+        for name, arguments in {
+            "fused_add_rmsnorm": (FUSED_NORM, Case(16)),
+            "decode": (LLAMA_8B, case, "fa2", ("out",)),
+            "decode, graph-mode wrapper": (LLAMA_8B, case, "fa2", ("graph", "out")),
+        }.items():
+            figures = per_call(*scene_of(*arguments))
+            print(f"| {name} | {' | '.join(f'{each:.2f}' for each in figures)} |")
+        for rows in (1, 64):
+            print(f"\nadded to a plan of {rows} requests: {per_plan(rows):.1f} µs", end="")
+    times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(9)]
+    print(f"\nimport fib_apply, beyond wrapt and logging: {median(times):.1f} ms")
+
+
+if __name__ == "__main__":
+    main()

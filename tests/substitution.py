@@ -1,0 +1,70 @@
+"""Substitutes a shipped kernel whatever the evidence says, and holds a scenario against stock."""
+
+import contextlib
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+
+import fib_apply
+from fib_apply import hardware
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.candidate import Candidate, Choice
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def shipped(number=0):
+    """Chooses that configuration of this machine's search space, counting round if need be."""
+
+    def choose(call):
+        from fib_apply.kernels.catalog import kernels
+
+        for kernel in kernels().values():
+            if kernel.serves(call.op):
+                space = kernel.space(hardware.identify(call.device).arch)
+                candidate = Candidate(kernel.name, kernel.digest, space[number % len(space)])
+                return Choice(candidate, candidate)
+        return Choice()
+
+    return choose
+
+
+@contextlib.contextmanager
+def substituting(choose=None):
+    """Yields an object that afterwards holds the hits, misses and declines of the block."""
+    before, tally = fib_apply.stats(), SimpleNamespace()
+    switchboard.choosers.append(choose or shipped())
+    switchboard.refresh()
+    try:
+        yield tally
+    finally:
+        switchboard.choosers.pop()
+        switchboard.refresh()
+        after = fib_apply.stats()
+        tally.hits, tally.misses = (after[name] - before[name] for name in ("hits", "misses"))
+        tally.declined = dict(Counter(after["declined"]) - Counter(before["declined"]))
+
+
+def assert_declined(scenario, reason):
+    """The scenario's one call gets flashinfer's very result, or its very error."""
+    expected = _outcome(scenario)
+    with substituting() as tally:
+        got = _outcome(scenario)
+    assert (tally.hits, tally.declined) == (0, {reason: 1})
+    if isinstance(expected, Exception):
+        assert (type(got), got.__context__ is None) == (type(expected), not expected.__context__)
+    else:
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def _outcome(scenario):
+    torch.manual_seed(0)
+    try:
+        return scenario()
+    except Exception as error:
+        return error
+
+
+def normal(*shape, dtype=torch.bfloat16, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
