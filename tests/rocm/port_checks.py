@@ -1,0 +1,127 @@
+"""What `test_port` checks, in a process whose flashinfer is the ROCm port."""
+
+import importlib
+import inspect
+import os
+
+import flashinfer
+import pytest
+import torch
+
+import fib_apply
+from fib_apply import cli
+from fib_apply.data import TraceSet
+from tests.attention import Problem, assert_output
+from tests.rocm.ports import CUSTOM_OPS
+from tests.substitution import assert_declined, normal, substituting
+
+WIDTH, EPS = 128, 1e-6
+
+
+def _exact_norm(x, weight):
+    x = x.double()
+    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.double()
+
+
+def _call_each_op():
+    """One call of each, held against float64."""
+    torch.manual_seed(0)
+    x, residual, weight = normal(2, WIDTH), normal(2, WIDTH), normal(WIDTH)
+    assert_output(flashinfer.rmsnorm(x, weight, EPS), _exact_norm(x, weight))
+    total = x.double() + residual.double()
+    assert flashinfer.fused_add_rmsnorm(x, residual, weight, EPS) is None
+    assert_output(residual, total)
+    assert_output(x, _exact_norm(total, weight))
+    problem = Problem((3,), heads=2, kv_heads=1, dim=64)
+    assert_output(problem.planned().run(problem.q, problem.cache), problem.exact()[0])
+
+
+def check_the_three_commands():
+    with fib_apply.enable_tracing():
+        _call_each_op()
+    traced = sorted(TraceSet.from_path().workloads)
+    expected = ["fused_add_rmsnorm_h128", "gqa_paged_decode_h2_kv1_d64_ps1", "rmsnorm_h128"]
+    assert traced == expected, traced
+    assert cli.main(["run", "--num-trials", "1", "--iterations", "1", "--warmup-runs", "0"]) == 0
+    before = fib_apply.stats()["hits"]
+    with fib_apply.enable_apply():
+        _call_each_op()
+    assert fib_apply.stats()["hits"] - before == 3, fib_apply.stats()
+
+
+def check_every_way_into_decode_is_substituted():
+    module = importlib.import_module("flashinfer.decode")
+    assert (
+        module.BatchDecodeWithPagedKVCacheWrapper is flashinfer.BatchDecodeWithPagedKVCacheWrapper
+    )
+    torch.manual_seed(0)
+    problem = Problem((21, 2), heads=2, kv_heads=1, dim=64, page=4)
+    output, lse = problem.exact()
+    for options in ({}, {"use_tensor_cores": True}, {"graph": True}):
+        wrapper = problem.wrapper(**options)
+        with substituting() as tally:
+            wrapper.begin_forward(*problem.arguments, q_data_type=problem.dtype)
+            assert_output(wrapper.forward(problem.q, problem.cache), output)
+            ours = wrapper.run_return_lse(problem.q, problem.cache)
+        assert (tally.hits, tally.declined) == (2, {}), tally
+        for got in (ours, wrapper.run_return_lse(problem.q, problem.cache)):
+            assert_output(got[0], output)
+            torch.testing.assert_close(got[1].double(), lse, rtol=0, atol=2**-7)
+
+
+def check_uninstall_restores_the_aliased_module():
+    def functions():
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+        return flashinfer.rmsnorm, flashinfer.fused_add_rmsnorm, wrapper.plan, wrapper.run
+
+    originals = [function.__wrapped__ for function in functions()]
+    fib_apply.uninstall()
+    restored = list(functions())
+    fib_apply.install()
+    assert restored == originals
+
+
+def check_a_wrapper_made_for_aiter_is_declined():
+    if "backend" not in inspect.signature(flashinfer.BatchDecodeWithPagedKVCacheWrapper).parameters:
+        return "this release has no choice of back end"
+
+    def scenario():
+        problem = Problem()
+        return problem.planned(problem.wrapper(backend="aiter")).run(problem.q, problem.cache)
+
+    assert_declined(scenario, "the back end is aiter")
+
+
+def check_custom_ops_compile_as_they_did():
+    stock = flashinfer.fused_add_rmsnorm.__wrapped__
+    if not isinstance(stock, torch.library.CustomOpDef):
+        assert os.environ[CUSTOM_OPS] == "0" or not hasattr(flashinfer, "decode_rocm")
+        return "flashinfer has registered no custom ops"
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes])
+        return graph.forward
+
+    def step(x, residual, weight):
+        flashinfer.fused_add_rmsnorm(x, residual, weight, EPS)
+        return flashinfer.rmsnorm(x, weight, EPS)
+
+    torch.manual_seed(0)
+    x, residual, weight = normal(2, WIDTH), normal(2, WIDTH), normal(WIDTH)
+    total = x.double() + residual.double()
+    with substituting() as tally:
+        result = torch.compile(step, backend=backend, fullgraph=True)(x, residual, weight)
+    (graph,) = graphs
+    called = [target for target in graph if target.startswith("flashinfer.")]
+    assert called == ["flashinfer.fused_add_rmsnorm.default", "flashinfer.rmsnorm.default"], graph
+    assert (tally.hits, tally.declined) == (0, {}), tally
+    assert_output(residual, total)
+    assert_output(result, _exact_norm(x, weight))
+
+
+def check_what_the_port_rejects_is_still_rejected():
+    """Its norm kernels take matrices only."""
+    with substituting() as tally, pytest.raises(RuntimeError, match="must be a 2D tensor"):
+        flashinfer.rmsnorm(normal(2, 2, WIDTH), normal(WIDTH))
+    assert tally.hits == 0, tally

@@ -1,0 +1,97 @@
+"""`fib-apply run` as the self-test on new hardware."""
+
+import pytest
+import triton
+
+import fib_apply
+from fib_apply import settings
+from fib_apply.bench import compiling, timing
+from fib_apply.bench.jobs import Planner
+from fib_apply.bench.messages import Request
+from fib_apply.bench.sweep import Sweep
+from fib_apply.data import Trace, TraceSet
+from fib_apply.kernels import catalog, launcher
+from tests.substitution import normal
+
+QUICKLY = ["--num-trials", "1", "--iterations", "1", "--warmup-runs", "0"]
+
+
+@pytest.mark.parametrize(
+    ("options", "op_type"),
+    [
+        pytest.param(["--solutions", "fib_apply.rmsnorm"], "rmsnorm", id="norms"),
+        pytest.param([], "", id="everything", marks=pytest.mark.slow),
+    ],
+)
+def test_a_dataset_without_workloads_gets_the_standard_ones(python, dataset_path, options, op_type):
+    output = python("-m", "fib_apply", "run", *QUICKLY, *options).stdout
+    assert "the standard ones are measured" in output
+    standard = (settings.SHIPPED_DATASET / "workloads" / op_type).rglob("*.jsonl")
+    measured = TraceSet.from_path(dataset_path)
+    assert set(measured.traces) == {path.stem for path in standard} != set()
+    statuses = {t.evaluation.status.value for traces in measured.traces.values() for t in traces}
+    assert statuses == {"PASSED"}
+    assert not measured.workloads  # so that the next bare run is a self-test too
+
+
+@pytest.fixture
+def search(flashinfer, dataset_path, monkeypatch):
+    """Searches gfx942's norm configurations as on a GPU, with the eager clock for both clocks."""
+    with fib_apply.enable_tracing():
+        flashinfer.rmsnorm(normal(1, 128), normal(128))
+    request = Request(dataset_path, warmup_runs=0, iterations=1, num_trials=1)
+    (job,) = Planner(request, small=True).jobs()
+    space = catalog.kernels()[job.name].space("gfx942")
+    monkeypatch.setattr(catalog.Kernel, "space", lambda self, arch: space)
+    monkeypatch.setattr(compiling, "compile_all", lambda launches: None)
+    monkeypatch.setattr(
+        timing, "device_samples", lambda sides, rounds: timing.eager_samples(sides, 0, 1, rounds)[1]
+    )
+    bind = launcher.bind
+
+    def search(errors_by_warps):
+        def bind_or_fail(launches):
+            if error := errors_by_warps.get(launches[0].config["num_warps"]):
+                raise error
+            return bind(launches)
+
+        monkeypatch.setattr(launcher, "bind", bind_or_fail)
+        sent = []
+        sweep = Sweep(job, request, sent.append)
+        sweep.on_gpu = True
+        outcome = sweep.run(excluded=[])
+        evaluations = [message.evaluation for message in sent if isinstance(message, Trace)]
+        return outcome, [(e.fib_apply["config"]["num_warps"], e.status, e.log) for e in evaluations]
+
+    return search
+
+
+def test_a_configuration_that_fails_to_build_or_load_is_recorded_and_skipped(search):
+    too_big = triton.OutOfResources(131072, 65536, "shared memory")
+    outcome, recorded = search({4: RuntimeError("PassManager::run failed"), 16: too_big})
+    failed = {warps: log for warps, status, log in recorded if status.value == "COMPILE_ERROR"}
+    passed = [warps for warps, status, _ in recorded if status.value == "PASSED"]
+    assert len(recorded) == 2 + len(passed)
+    assert "PassManager::run failed" in failed[4]
+    assert "out of resource: shared memory" in failed[16]
+    assert set(passed) <= {2, 8}
+    assert len(passed) >= outcome.sizes > 0
+    assert outcome.remark.startswith("COMPILE_ERROR")
+
+
+def test_when_every_configuration_fails_the_job_ends_with_the_reason(search):
+    outcome, recorded = search(dict.fromkeys([2, 4, 8, 16], RuntimeError("no linker")))
+    assert sorted(warps for warps, _, _ in recorded) == [2, 4, 8, 16]
+    assert outcome.sizes == 0
+    assert "no linker" in outcome.remark
+
+
+def test_a_name_without_a_kernel_in_flashinfer_is_not_measured(search, flashinfer, monkeypatch):
+    def build():
+        raise FileNotFoundError("norm.cu")
+
+    monkeypatch.setattr(flashinfer.norm, "get_norm_module", build)
+    monkeypatch.setattr(flashinfer.norm, "_USE_CUDA_NORM", True, raising=False)
+    outcome, recorded = search({})
+    assert (outcome.sizes, recorded) == (0, [])
+    assert outcome.remark.startswith("not measured") and "norm.cu" in outcome.remark
