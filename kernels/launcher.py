@@ -1,6 +1,5 @@
 """Launches a Triton kernel without `kernel[grid]`'s 10 µs or more of argument binding."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ import wrapt
 
 from fib_apply import hardware
 from fib_apply.errors import Declined
+from fib_apply.kernels.shortcut import Variable, shortcut, source_of
 
 Config = Mapping[str, int]
 Launcher = Callable[..., None]
@@ -65,25 +65,27 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
     if any(tensor.data_ptr() % ALIGNMENT for tensor in examples[:specialised]):
         raise _unaligned()
     binaries = [_load(step, examples) for step in launches]
-    steps = []
+    driver = triton.runtime.driver.active
+    scope = {"stream_of": driver.get_current_stream, "unaligned": _unaligned}
+    tensors = [f"tensor{n}" for n in range(len(examples))]
+    pointers = [Variable(f"pointer{n}") for n in range(len(examples))]
+    # Written out, since loops and argument lists would cost a fifth of the whole launch.
+    lines = [
+        f"def launch({', '.join(tensors)}):",
+        *(f"{p} = {tensor}.data_ptr()" for p, tensor in zip(pointers, tensors, strict=True)),
+        f"if ({' | '.join(pointers[:specialised])}) % {ALIGNMENT}: raise unaligned()",
+        f"stream = stream_of({driver.get_current_device()})",
+    ]
     for step, compiled in zip(launches, binaries, strict=True):
         if not _recognised(compiled, step.grid):
             return _ordinary(launches)
         named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
         tail = (*step.scalars, *(step.constants[name] for name in named))
-        steps.append((compiled.run, *step.grid, compiled.function, compiled.packed_metadata, tail))
-    driver = triton.runtime.driver.active
-    device, stream_of = driver.get_current_device(), driver.get_current_stream
-    data_ptr, gcd = torch.Tensor.data_ptr, math.gcd
-
-    def launch(*tensors: torch.Tensor) -> None:
-        pointers = [*map(data_ptr, tensors)]
-        if gcd(ALIGNMENT, *pointers[:specialised]) != ALIGNMENT:
-            raise _unaligned()
-        stream = stream_of(device)
-        for run, x, y, z, function, metadata, tail in steps:
-            run(x, y, z, stream, function, metadata, None, None, None, *pointers, *tail)
-
+        head = (*step.grid, Variable("stream"), compiled.function, compiled.packed_metadata)
+        function, arguments = shortcut(compiled.run, (*head, None, None, None, *pointers, *tail))
+        lines.append(source_of(function, scope) + source_of(arguments, scope))
+    exec("\n    ".join(lines), scope)
+    launch: Launcher = scope["launch"]
     return launch
 
 
