@@ -1,5 +1,7 @@
 """What happens to the calls that share one key."""
 
+import os
+import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +21,13 @@ Variant = tuple[Callable[..., bool], Serve, Serve]
 Record = Callable[["Route", Any, Tensors], bool]
 
 switched_off: set[str] = set()  # digests of the solutions that have failed in this process
+_recording = threading.RLock()  # one thread at a time hands the tracer a new workload
+if hasattr(os, "register_at_fork"):  # or a child could inherit it from a thread that it lacks
+    os.register_at_fork(
+        before=_recording.acquire,
+        after_in_parent=_recording.release,
+        after_in_child=_recording.release,
+    )
 
 
 class Route:
@@ -59,9 +68,12 @@ class Route:
         return variant[1 + capturing](context, *tensors)
 
     def trace(self, context: Any, tensors: Tensors) -> None:
-        if self.record and self.record(self, context, tensors):
-            self.record = None
-            self.live = self.remembering or any(self.choice)
+        if not self.record:
+            return
+        with _recording:
+            if self.record and self.record(self, context, tensors):
+                self.record = None
+                self.live = self.remembering or any(self.choice)
 
     def decline(self, reason: str) -> None:
         if self.declines is None:
