@@ -1,6 +1,7 @@
 """What a decode wrapper's `plan` decided, noted on the wrapper for its `run`."""
 
 import functools
+import operator
 import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -162,6 +163,7 @@ def _planned(
     logits_soft_cap: float | None,
     seq_lens: Tensor | None = None,
 ) -> list[tuple[Any, Any]]:
+    _backend(self)  # first, as other kinds of wrapper lack the attributes below
     require(pos_encoding_mode == "NONE", "positions are encoded inside attention")
     require(window_left >= -1 and (logits_soft_cap or 0) >= 0, "the window or cap is negative")
     require(num_qo_heads % num_kv_heads == 0, "query heads do not divide among KV heads")
@@ -180,11 +182,12 @@ def _planned(
     )
     # flashinfer has just read these two on the host, so the device has nothing left to wait for.
     starts, filled = indptr.tolist(), last_page_len.tolist()
-    spans = list(zip(starts, starts[1:], filled, strict=False))
-    if page_size == 1 and filled.count(1) != len(filled):  # a definition assumes that they are 1
-        require(all(last == 1 for low, high, last in spans if high > low), "a last page is empty")
+    lengths = [*map(operator.sub, starts[1:], starts)]
+    if page_size > 1 or filled.count(1) != len(filled):
+        pages = lengths
+        lengths = [n and (n - 1) * page_size + last for n, last in zip(pages, filled, strict=False)]
+        require(page_size > 1 or lengths == pages, "a last page is empty")  # no definition has it
     if seq_lens is not None:
-        lengths = [high > low and (high - low - 1) * page_size + last for low, high, last in spans]
         require(seq_lens.tolist() == lengths, "seq_lens differs from the page table")
     return planner.note(self, op, starts)
 

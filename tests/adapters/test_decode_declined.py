@@ -1,6 +1,6 @@
 """Decode calls that our kernels do not implement, or flashinfer rejects, stay flashinfer's."""
 
-import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -96,16 +96,13 @@ def test_a_subclass_may_have_changed_the_maths(flashinfer):
 
 
 def test_a_batch_invariant_wrapper(flashinfer):
-    kind = flashinfer.BatchDecodeWithPagedKVCacheWrapper
-    if "batch_invariant" not in inspect.signature(kind).parameters or DEVICE == "cpu":
-        pytest.skip("this flashinfer has no batch-invariant decode")
-
-    def scenario():
-        problem = Problem()
-        wrapper = problem.wrapper(use_tensor_cores=True, batch_invariant=True)
-        return problem.planned(wrapper).run(problem.q, problem.cache)
-
-    assert_declined(scenario, "the wrapper is batch-invariant")
+    problem = Problem()
+    with substituting() as tally:
+        wrapper = problem.planned()
+        # Only recent releases have one, and its kernels take minutes to compile.
+        wrapper._batch_invariant = mock.MagicMock()
+        problem.planned(wrapper).run(problem.q, problem.cache)
+    assert (tally.hits, tally.declined) == (0, {"the wrapper is batch-invariant": 1})
 
 
 def test_a_wrapper_that_was_never_planned(flashinfer):

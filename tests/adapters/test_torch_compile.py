@@ -5,11 +5,11 @@ import torch
 
 import fib_apply
 from tests.attention import Problem
-from tests.substitution import normal, substituting
+from tests.substitution import DEVICE, normal, substituting
 
 
 def compile_and_run(step, fullgraph):
-    """The results of two calls, and the operations in the graphs; or the error's type."""
+    """The results of two calls, and the operations in the graphs; or the error."""
     operations = []
 
     def backend(graph, _inputs):
@@ -22,7 +22,7 @@ def compile_and_run(step, fullgraph):
     try:
         return [compiled(normal(3, 1024)) for _ in range(2)], operations
     except Exception as error:
-        return type(error), None
+        return error, None
 
 
 def norms():
@@ -55,9 +55,9 @@ def test_same_as_without_fib_apply(step, fullgraph, caplog):
         fib_apply.install()
     with substituting(), fib_apply.enable_tracing():
         got, operations = compile_and_run(step, fullgraph)
-    if expected_operations is None:  # on a GPU, flashinfer itself breaks the graph
-        assert fullgraph and got is expected
-        return
+    if expected_operations is None:
+        assert DEVICE == "cuda" and type(got) is type(expected)
+        pytest.skip(f"flashinfer alone does not compile: {expected!r:.300}")
     assert sum(operations, []) == sum(expected_operations, [])  # noqa: RUF017
     torch.testing.assert_close(got, expected)
     assert not [record for record in caplog.records if record.name == "fib_apply"]
