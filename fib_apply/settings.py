@@ -22,11 +22,11 @@ def toggle(name: str) -> bool:
 
 
 def dataset_path(given: "str | os.PathLike[str] | None" = None) -> Path:
-    return _folder(given or os.environ.get("FIB_DATASET_PATH"), "dataset")
+    return _folder(given or os.environ.get("FIB_DATASET_PATH", "").strip(), "dataset")
 
 
 def cache_path() -> Path:
-    return _folder(os.environ.get("FIB_CACHE_PATH"), "cache")
+    return _folder(os.environ.get("FIB_CACHE_PATH", "").strip(), "cache")
 
 
 def min_speedup() -> float:
@@ -43,6 +43,7 @@ def min_speedup() -> float:
     return DEFAULT_MIN_SPEEDUP
 
 
-def _folder(given: "str | os.PathLike[str] | None", default: str) -> Path:
-    # Absolute, so that an application may change directory afterwards.
-    return Path(given or f"~/.cache/flashinfer_bench/{default}").expanduser().absolute()
+def _folder(given: "str | os.PathLike[str]", default: str) -> Path:
+    # Path.expanduser would raise where there is no home, as in some containers.
+    path = os.path.expanduser(given or f"~/.cache/flashinfer_bench/{default}")
+    return Path(path).absolute()  # the application may change directory afterwards
