@@ -11,8 +11,10 @@ import pydantic
 
 from fib_apply.adapters.base import Form
 from fib_apply.data import AxisConst, Definition, files
+from fib_apply.log import warn_once
 
 _NAMESPACE = uuid.UUID("6c0f6b0e-5d1c-4c5b-9a39-0f1b0a9917e5")
+_COUNTS = pydantic.TypeAdapter(dict[str, dict[str, int]])
 
 
 class Origin(pydantic.BaseModel):
@@ -57,8 +59,11 @@ def counts_path(root: Path, definition: Definition) -> Path:
 
 def read_counts(path: Path) -> dict[str, dict[str, int]]:
     """By workload uuid: its `calls`, and the `replays` of graphs that hold it."""
-    adapter = pydantic.TypeAdapter(dict[str, dict[str, int]])
-    return adapter.validate_json(files.read_document(path)) if path.exists() else {}
+    try:
+        return _COUNTS.validate_json(files.read_document(path)) if path.exists() else {}
+    except pydantic.ValidationError:  # counts only weigh workloads, which must stay usable
+        warn_once(f"{path} is damaged, so its call counts start again from zero.")
+        return {}
 
 
 def write_counts(path: Path, counts: Mapping[str, Mapping[str, int]]) -> None:

@@ -26,14 +26,14 @@ from fib_apply.ops.base import Op
 from fib_apply.tracing import workloads
 from fib_apply.tracing.workloads import Origin
 
-_UUID = re.compile(rb'"uuid":\s*"([^"]+)"')
+_UUID = re.compile(rb'"uuid"\s*:\s*"([^"]+)"')
 
 
 class Writer:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._dataset = TraceSet(root)  # holds only the definitions that we use
-        self._definitions: dict[Op, Definition] = {}
+        self._places: dict[Op, tuple[Definition, Path]] = {}
         self._seen: dict[Path, tuple[int, set[bytes]]] = {}  # bytes read, and the uuids in them
 
     def add(
@@ -48,10 +48,7 @@ class Writer:
         uuid = origin.uuid(*op.size(case))
         self._root.mkdir(parents=True, exist_ok=True)
         with files.locked(self._root):
-            if op not in self._definitions:
-                self._definitions[op] = ensure_definition(self._dataset, op)
-            definition = self._definitions[op]
-            path = files.record_path(self._root, "workloads", op.op_type, definition.name, ".jsonl")
+            definition, path = self._place_of(op)
             if uuid.encode() not in self._uuids_in(path):
                 inputs: dict[str, InputSpec] = dict.fromkeys(definition.inputs, RandomInput())
                 inputs |= {name: ScalarInput(value=x) for name, x in snapshot.scalars.items()}
@@ -75,6 +72,16 @@ class Writer:
                         before = Counter(counts.get(key[1], {}))
                         counts[key[1]] = before + Counter(calls=calls[key], replays=replays[key])
                 workloads.write_counts(path, counts)
+
+    def _place_of(self, op: Op) -> tuple[Definition, Path]:
+        """Its definition, and the file of its workloads."""
+        # Somebody may have deleted the dataset while the application runs.
+        if op not in self._places or not self._places[op][1].exists():
+            definition = ensure_definition(self._dataset, op)
+            path = files.record_path(self._root, "workloads", op.op_type, definition.name, ".jsonl")
+            self._places[op] = definition, path
+            self._seen.pop(path, None)
+        return self._places[op]
 
     def _save(
         self, definition: Definition, uuid: str, tensors: dict[str, torch.Tensor]

@@ -14,6 +14,7 @@ import torch
 import wrapt
 
 import fib_apply
+from tests.tracing.written import counts, workloads
 
 CHECKOUT = Path(fib_apply.__file__).parents[1]
 PYTHON = sys.executable
@@ -247,5 +248,9 @@ def test_cpu_reaches_a_spawned_worker_of_an_unedited_program(run, tmp_path):
             multiprocessing.get_context("spawn").Process(target=work).start()
         """
     app = write(tmp_path / "app.py", program)
-    result = run(*EXEC, "--cpu", "--", PYTHON, app)
+    result = run(*EXEC, "--cpu", "--", PYTHON, app, FIB_ENABLE_TRACING="1")
     assert result.stdout == "3.0 2.0\n", result.stderr
+    assert "fib_apply:" not in result.stderr and "Traceback" not in result.stderr
+    ((workload,),) = workloads(tmp_path / "dataset").values()
+    assert workload["axes"] == {"batch_size": 3}
+    assert counts(tmp_path / "dataset", "fused_add_rmsnorm_h128") == [{"calls": 1}]
