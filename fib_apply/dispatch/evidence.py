@@ -17,10 +17,13 @@ from fib_apply.log import warn_once
 
 LEAST_NOISE = 0.01
 MOST_LOSS = 0.03  # however noisy a measurement, a greater shortfall is a loss
+_NAME = pydantic.TypeAdapter(str)
 
 
 class Clock(pydantic.BaseModel):
     """Median microseconds per call. A spread is half the interquartile range over the median."""
+
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
     stock: pydantic.PositiveFloat
     ours: pydantic.PositiveFloat
@@ -89,7 +92,7 @@ def current_findings(root: Path, gpu_model: str) -> Iterator[Finding]:
     """The evidence under `root` that was measured on this GPU model with these versions."""
     versions, model = version_key(installed_versions()), orjson.dumps(gpu_model)
     for folder in ("evidence", "traces"):
-        for path in sorted((root / folder).rglob("*.jsonl")):
+        for path in sorted(filter(Path.is_file, (root / folder).rglob("*.jsonl"))):
             for number, line in files.read_lines(path):
                 if model not in line:  # most lines of a large dataset are spared parsing
                     continue
@@ -102,7 +105,7 @@ def current_findings(root: Path, gpu_model: str) -> Iterator[Finding]:
                     current = version_key(evaluation["environment"]["libs"]) == versions
                     if evaluation["status"] != "PASSED":
                         evidence.device = evidence.host = None
-                    finding = Finding(trace["solution"], evidence)
+                    finding = Finding(_NAME.validate_python(trace["solution"]), evidence)
                 except (ValueError, LookupError, TypeError, AttributeError):
                     warn_once(
                         f"{path}:{number} is not readable evidence, so it is ignored. "

@@ -60,7 +60,8 @@ class Table:
         sweeps: dict[tuple[str, str, str], dict[bytes, list[Evidence]]] = defaultdict(dict)
         for name, evidence in self._findings(gpu_model).get(identity, ()):
             configs = sweeps[name, evidence.digest, evidence.sweep]
-            configs.setdefault(orjson.dumps(evidence.config), []).append(evidence)
+            config = orjson.dumps(evidence.config, option=orjson.OPT_SORT_KEYS)
+            configs.setdefault(config, []).append(evidence)
         gathered, failed = [], set()
         for (name, digest, _), configs in sweeps.items():
             if digest != self._digest(name):
