@@ -34,9 +34,21 @@ class Curve:
                 return _all_lengths(self._rows[rows], rows, size.capacity)
             return _around(self._rows[rows], size.length)
 
-        below = _first(pick, sorted((n for n in self._rows if n <= size.rows), reverse=True))
-        above = _first(pick, sorted(n for n in self._rows if n >= size.rows))
-        return Support(below + above, whole_range) if below and above else None
+        def held(rows: int) -> list[Evidence]:
+            most = sizes.longest_mean(rows, size.capacity)
+            return [each for n, cell in self._rows[rows].items() if n <= most for each in cell]
+
+        below = sorted((n for n in self._rows if n <= size.rows), reverse=True)
+        above = sorted(n for n in self._rows if n >= size.rows)
+        evidence = []
+        for batches in (below, above):
+            if not (covering := _first(pick, batches)):
+                return None
+            evidence += covering
+            # A nearer batch size that was measured only where it was traced can still show a loss.
+            if whole_range and batches[0] != covering[0].rows:
+                evidence += held(batches[0])
+        return Support(evidence, whole_range)
 
 
 def speedup(support: Support, captured: bool, margin: float) -> float | None:

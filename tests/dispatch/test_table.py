@@ -213,6 +213,14 @@ def test_a_graph_needs_the_whole_range_without_a_loss(dataset, point, ratio, cap
     assert names(dataset, 4, UNKNOWN_LENGTH, 4096, **DECODE) == (captured, captured)
 
 
+def test_a_graph_between_two_batch_sizes_heeds_a_loss_at_a_traced_one(dataset):
+    larger = [(16, *lengths) for _, *lengths in GRAPH]
+    dataset.measure("a", *GRAPH, *larger, (6, 64), (12, 64), **DECODE)
+    dataset.measure("a", (9, 64), device=0.8, **DECODE)
+    captured = [rows for rows in range(1, 20) if names(dataset, rows, 4, 4096, **DECODE)[1]]
+    assert captured == [4, 5, 6, 12, 13, 14, 15, 16]
+
+
 def test_a_graph_is_not_captured_for_ties_alone(dataset):
     dataset.measure("a", *GRAPH, device=1.0, **DECODE)
     assert names(dataset, 4, 64, 4096, **DECODE) == ("a", None)
