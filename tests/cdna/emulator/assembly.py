@@ -14,7 +14,7 @@ MODIFIERS = {
     *("op_sel", "op_sel_hi", "neg_lo", "neg_hi", "bitop3", "clamp"),
     *("dst_sel", "dst_unused", "src0_sel", "src1_sel"),
     *("row_mask", "bank_mask", "bound_ctrl", "quad_perm", "row_shr", "row_shl", "row_ror"),
-    *("row_bcast", "row_mirror", "row_half_mirror", "row_newbcast"),
+    *("row_bcast", "row_mirror", "row_half_mirror", "row_newbcast", "wave_shl", "wave_shr"),
 }
 
 

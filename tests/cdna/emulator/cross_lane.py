@@ -16,6 +16,8 @@ DPP_SOURCES = {
     "row_ror": lambda distance: ROW_START + (IN_ROW - distance) % 16,
     "row_shr": lambda distance: np.where(distance <= IN_ROW, LANE - distance, NOBODY),
     "row_shl": lambda distance: np.where(IN_ROW + distance < 16, LANE + distance, NOBODY),
+    "wave_shr": lambda _: np.where(LANE > 0, LANE - 1, NOBODY),
+    "wave_shl": lambda _: np.where(LANE < LANES - 1, LANE + 1, NOBODY),
     "row_mirror": lambda _: LANE ^ 15,
     "row_half_mirror": lambda _: LANE ^ 7,
     "row_newbcast": lambda lane: ROW_START + lane,
@@ -67,6 +69,15 @@ def gather(wave, instruction):
     target, address, data = instruction.operands
     source = (wave.vector(address) + instruction.modifiers.get("offset", 0)) // 4 % LANES
     wave.set_vector(target, np.where(wave.active, wave.vector(data), 0)[source])
+
+
+@executes("ds_permute_b32")
+def scatter(wave, instruction):
+    target, address, data = instruction.operands
+    receiver = (wave.vector(address) + instruction.modifiers.get("offset", 0)) // 4 % LANES
+    received = np.zeros(LANES, np.uint32)
+    received[receiver[wave.active]] = wave.vector(data)[wave.active]  # the highest sender wins
+    wave.set_vector(target, received)
 
 
 @executes("ds_swizzle_b32")

@@ -72,9 +72,11 @@ def load(wave, instruction):
 @executes("s_setreg_imm32_b32")
 def set_mode(wave, instruction):
     register, value = instruction.operands
-    if register.value != "hwreg(HW_REG_MODE, 23, 1)":
+    rounds_to_nearest = (register.value, value.value) == ("hwreg(HW_REG_MODE, 2, 2)", 0)
+    if register.value == "hwreg(HW_REG_MODE, 23, 1)":
+        wave.saturates_fp8 = bool(value.value)
+    elif not rounds_to_nearest:  # the only rounding that is modelled
         raise Unsupported("hardware register")
-    wave.saturates_fp8 = bool(value.value)
 
 
 @executes(rf"s_{one_of(PLAIN)}_([biu](?:16|32|64))")
