@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -80,11 +81,20 @@ def check(device, trial):
 
 
 def trials_for(arch):
-    """The sample of `fib-apply compile`. FIB_TEST_ALL=1 is the counterpart of its `--all`."""
-    return trials.trials(arch, everything=os.environ.get("FIB_TEST_ALL") == "1")
+    """The sample of `fib-apply compile`. ALL_CONFIGURATIONS=1 is the counterpart of its `--all`."""
+    chosen = trials.trials(arch, everything=os.environ.get("ALL_CONFIGURATIONS") == "1")
+    return [
+        pytest.param(trial, id=_label(trial), marks=[] if is_usual(trial) else [pytest.mark.slow])
+        for trial in chosen
+    ]
 
 
-def label(trial):
+def is_usual(trial):
+    """The default configuration, on its op's first sample."""
+    return trial.number == 0 and (trial.op, trial.case) == trial.op.samples()[0]
+
+
+def _label(trial):
     configuration = f"config{trial.number}" if trial.number else "default"
     storage = "large" if trial.large else "small"
     return f"{trial.kernel.stem}-{configuration}-{trial.op.name}-{storage}"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.cdna.device import check, label, trials_for
+from tests.cdna.device import check, trials_for
 
 
-@pytest.mark.parametrize("trial", trials_for("gfx950"), ids=label)
+@pytest.mark.parametrize("trial", trials_for("gfx950"))
 def test_matches_the_reference(devices, trial):
     check(devices["gfx950"], trial)

@@ -10,6 +10,7 @@ import pytest
 
 from fib_apply import cli
 from fib_apply.kernels import amd_report, catalog, trials
+from tests.cdna.device import is_usual
 from tests.cli import faulty_kernels
 
 FAULTY = [
@@ -50,7 +51,8 @@ def faults_of(output, arch, function):
 
 def test_shipped_defaults_pass_even_where_kernels_are_interpreted(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(trials, "sample", lambda space: [0])
+    usual = list(filter(is_usual, trials.trials("gfx950")))
+    monkeypatch.setattr(trials, "trials", lambda arch, everything: usual)
     status, output = run("--arch", "gfx950", "--jobs", "2")
     assert status == 0, output
     for name in catalog.kernels():

@@ -8,11 +8,12 @@ from unittest import mock
 
 import torch
 from triton.compiler import CompiledKernel
-from triton.runtime import JITFunction
+from triton.runtime import JITFunction, OutOfResources
 
 from fib_apply import hardware
 from fib_apply.errors import Declined
 from fib_apply.kernels import launcher, trials
+from tests.cli import faulty_kernels
 from tests.kernels.stand_in_hip import StandInHip
 
 hip = None
@@ -139,6 +140,19 @@ def other_interface(kind, name):
     with mock.patch.object(CompiledKernel, "__getitem__", OTHER_INTERFACES[name]):
         bound, launches = _bind(kind)
         return _call(bound, launches, _launches(kind)[0].tensors)
+
+
+def with_too_much_lds():
+    """The error of binding two launches, of which the second cannot be loaded."""
+    tensors = tuple(torch.zeros(65536, dtype=torch.bfloat16) for _ in range(2))
+    launches = [
+        launcher.Launch(function, (1, 1, 1), tensors, 2, (), {}, {"num_warps": 16})
+        for function in (faulty_kernels.copies, faulty_kernels.gathers)
+    ]
+    try:
+        launcher.bind(launches)
+    except OutOfResources as error:
+        return str(error)
 
 
 def tensors_kept_alive(kind):

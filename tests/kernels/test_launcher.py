@@ -98,5 +98,9 @@ def test_an_unrecognised_interface_launches_the_ordinary_way(observe, interface)
     assert outcome.modules_loaded == 0  # or the second could fail after the first has written
 
 
+def test_a_binary_that_cannot_be_loaded_fails_before_any_launch(observe):
+    assert "Required: 131072, Hardware limit: 65536" in observe(scenarios.with_too_much_lds)
+
+
 def test_a_launcher_keeps_no_tensor_alive(observe):
     assert observe(scenarios.tensors_kept_alive, TWO_LAUNCHES) == 0
