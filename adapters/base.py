@@ -99,6 +99,10 @@ class Adapter(ABC):
         """Whether a solution is handed a tensor that is too large to be made contiguous."""
         return False
 
+    def runnable(self, form: Form, case: Case) -> Case:
+        """`case`, or the nearest to it that flashinfer itself gets right."""
+        return case
+
     @abstractmethod
     def describe(self, key: Any) -> Call: ...
 
@@ -158,7 +162,11 @@ def number(value: object, name: str) -> float:
 def require_like(
     tensor: torch.Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
 ) -> None:
-    require(tensor.shape == tuple(shape), f"{name} has an unexpected shape")
-    require(tensor.dtype == dtype, f"{name} has an unexpected dtype")
-    require(tensor.get_device() == device, f"{name} is on another device")
-    require(tensor.stride(-1) == 1, f"the last dimension of {name} is not contiguous")
+    if tensor.shape != tuple(shape):
+        raise Declined(f"{name} has an unexpected shape")
+    if tensor.dtype != dtype:
+        raise Declined(f"{name} has an unexpected dtype")
+    if tensor.get_device() != device:
+        raise Declined(f"{name} is on another device")
+    if tensor.stride()[-1] != 1:
+        raise Declined(f"the last dimension of {name} is not contiguous")

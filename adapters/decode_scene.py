@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,16 @@ from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.sizes import Case
 
 WORKSPACE_BYTES = 256 << 20
+
+
+def runnable(form: Form, case: Case) -> Case:
+    """In graph mode, the CUDA-core planner leaves no room for an empty request's work item.
+
+    When the grid is full, the end of the last request is then dropped, and its output is garbage.
+    """
+    if form.backend != "cuda-cores" or "graph" not in form.flags or all(case.lengths):
+        return case
+    return replace(case, lengths=tuple(max(length, 1) for length in case.lengths), pages=None)
 
 
 def decode_scene(
@@ -46,7 +57,8 @@ def decode_scene(
         )
 
     def replan(shorter: Case) -> None:
-        tensors = {name: value.to(q.device) for name, value in op.index_tensors(shorter).items()}
+        indices = op.index_tensors(runnable(form, shorter))
+        tensors = {name: value.to(q.device) for name, value in indices.items()}
         tensors["kv_indices"] %= len(k)
         plan(_page_table(tensors))
 

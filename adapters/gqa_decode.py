@@ -29,13 +29,14 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.decode_plan import Plan
-from fib_apply.adapters.decode_scene import decode_scene
-from fib_apply.adapters.layouts import layout_of
+from fib_apply.adapters.decode_scene import decode_scene, runnable
+from fib_apply.adapters.layouts import allocator, layout_of
 from fib_apply.errors import Declined
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.sizes import Case
 
 MOST_PAGES_TRACED = 1 << 22  # of a table whose used length the host does not know
+STACKED, OUT, LSE = 1, 2, 4  # bits of a key: what a run was given
 _planner = decode_plan.Planner()
 
 
@@ -98,27 +99,29 @@ class BatchDecode(Adapter):
             current = False
         if not current:
             plan = _planner.replanned_unseen(self)
-        stacked = type(paged_kv_cache) is not tuple
-        tensors = (q, paged_kv_cache) if stacked else (q, *paged_kv_cache)
+        tensors: Tensors
+        if type(paged_kv_cache) is tuple:
+            k, v = paged_kv_cache
+            given, tensors = (0, (q, k, v)) if out is None else (OUT, (q, k, v, out))
+        elif out is None:
+            given, tensors = STACKED, (q, paged_kv_cache)
+        else:
+            given, tensors = STACKED | OUT, (q, paged_kv_cache, out)
+        if lse is not None:
+            given, tensors = given | LSE, (*tensors, lse)
         run = (
             self._pos_encoding_mode, self._window_left, self._logits_soft_cap, self._sm_scale,
-            q_scale, k_scale, v_scale, window_left, len(tensors), stacked,
-            out is not None, lse is not None, return_lse,
+            q_scale, k_scale, v_scale, window_left, given, return_lse,
         )  # fmt: skip
-        if out is not None:
-            tensors += (out,)
-        if lse is not None:
-            tensors += (lse,)
         return (plan.kind, run), plan, tensors
 
     def describe(self, key: Any) -> Call:
         kind, run_key = key
         if isinstance(kind, str):
             raise Declined(kind)
-        encoding, window, cap, sm_scale, *scales, asked_window, count, stacked = run_key[:10]
-        out_given, lse_given, return_lse = run_key[10:]
+        encoding, window, cap, sm_scale, *scales, asked_window, given, return_lse = run_key
+        stacked, out_given, lse_given = (bool(given & bit) for bit in (STACKED, OUT, LSE))
         op: GqaDecode = kind.op
-        require(count == (2 if stacked else 3), "the cache is not a pair")
         require(encoding == "NONE", "positions are encoded inside attention")
         # `forward` overwrites these two, but the kernel that `plan` chose may not have them.
         require(window == op.window_left, "the window differs from the planned one")
@@ -184,19 +187,16 @@ class BatchDecode(Adapter):
             write_lse="lse" in call.form.flags,
             most_tokens=call.size.capacity or call.size.rows * call.size.length * 3 // 2,
         )
-        room, lse_shape = partials.numel(), q.shape[:2]
+        room = partials.numel()
         out_given, lse_given, return_lse = run.out_given, run.lse_given, run.return_lse
-        empty_like = torch.empty_like
+        new_out, new_lse = allocator(example_out), allocator(partials.new_empty(q.shape[:2]))
 
         def serve(plan: Any, *tensors: Tensor) -> Any:
             q, partials = tensors[0], plan.partials
             if partials.numel() < room:
                 raise Declined("the workspace is smaller than that of another wrapper")
-            out = tensors[v_at + 1] if out_given else empty_like(q)
-            if lse_given:
-                lse = tensors[-1]
-            else:
-                lse = partials.new_empty(lse_shape) if return_lse else partials
+            out = tensors[v_at + 1] if out_given else new_out()
+            lse = tensors[-1] if lse_given else new_lse() if return_lse else partials
             launch(q, tensors[1], tensors[v_at], out, partials, lse, *plan.operands)
             return (out, lse) if return_lse else out
 
@@ -240,6 +240,9 @@ class BatchDecode(Adapter):
 
     def usual_forms(self) -> Sequence[Form]:
         return [Form(self.name, (), backend) for backend in ("cuda-cores", "fa2")]
+
+    def runnable(self, form: Form, case: Case) -> Case:
+        return runnable(form, case)
 
     def scene(
         self,

@@ -1,6 +1,7 @@
-"""Records how a tensor lies in memory, and lays out test tensors the same way."""
+"""Records how a tensor lies in memory, and lays out new tensors the same way."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ def layout_of(**tensors: torch.Tensor) -> dict[str, Any]:
         if unusual := {fact: value for fact, value in facts.items() if value}:
             layout[name] = unusual
     return layout
+
+
+def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Makes new tensors laid out like this dense one, as `empty_like` would."""
+    layout = (tuple(like.shape), like.stride())
+    if like.is_cuda and torch.cuda.device_count() == 1:
+        # What torch's own compiled code calls. It skips the dispatcher, but knows only one device.
+        guards: Any = torch._C._dynamo.guards
+        return functools.partial(guards._empty_strided_cuda, *layout, like.dtype)
+    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
 def lay_out(values: torch.Tensor, facts: Mapping[str, Any], copies: int = 1) -> list[torch.Tensor]:

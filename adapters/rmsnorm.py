@@ -23,7 +23,7 @@ from fib_apply.adapters.base import (
     require,
     require_like,
 )
-from fib_apply.adapters.layouts import lay_out, layout_of
+from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
 from fib_apply.ops.sizes import Case, Size
 
@@ -75,12 +75,13 @@ class Plain(_Norm):
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
         x, weight, *given = tensors
-        flags, empty_like = call.form.flags, torch.empty_like
-        launch = bind(x, x, weight, given[0] if given else x if flags else empty_like(x))
+        flags = call.form.flags
+        example = given[0] if given else x if flags else torch.empty_like(x)
+        launch, new = bind(x, x, weight, example), allocator(example)
 
         def serve(_: None, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
             if out is None:
-                out = x if flags else empty_like(x)
+                out = x if flags else new()
             launch(x, x, weight, out)
             return out
 

@@ -48,16 +48,29 @@ class Comparison:
         if spoiled := after - self._after:
             raise Mismatch(f"it overwrote {', '.join(sorted(spoiled))}, which flashinfer does not")
 
+    def check_fresh(self, call: Callable[[], Any]) -> None:
+        """A result that the caller still holds must not be the next call's buffer."""
+        scene = self.stage.scene
+        given = {tensor.data_ptr() for tensor in (*scene.inputs.values(), *scene.destinations)}
+        held = [scene.results(call()) for _ in range(2)]
+        self._restore()
+        first, second = ({tensor.data_ptr() for tensor in each.values()} for each in held)
+        if (first & second) - given:
+            raise Mismatch("it returns the same memory from every call")
+
     def _observe(self, call: Callable[[], Any]) -> tuple[dict[str, torch.Tensor], set[str]]:
         """What the call wrote, and which of its inputs it changed. These are then restored."""
         scene = self.stage.scene
         for destination in scene.destinations:
             destination.fill_(math.nan)
-        results = _cloned(scene.results(call()))
-        changed = {n for n, value in self._before.items() if not scene.inputs[n].equal(value)}
+        return _cloned(scene.results(call())), self._restore()
+
+    def _restore(self) -> set[str]:
+        inputs = self.stage.scene.inputs
+        changed = {name for name, value in self._before.items() if not inputs[name].equal(value)}
         for name in changed:
-            scene.inputs[name].copy_(self._before[name])
-        return results, changed
+            inputs[name].copy_(self._before[name])
+        return changed
 
 
 def can_be_captured(calls: Calls) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fib_apply.ops.sizes import Size
 
-MOST_FINALISTS = 4
+MOST_FINALISTS = 6
 WORTHWHILE = 1.025  # the least gain, somewhere, that earns another configuration its place
 LOSS_PENALTY = 4.0
 

@@ -38,6 +38,7 @@ class Stage:
         if not torch.version.hip:  # only AMD's binaries depend on it, and it takes 2 GiB a tensor
             layout = {name: {**facts, "large": False} for name, facts in case.layout.items()}
             case = dataclasses.replace(case, layout=layout)
+        case = self.site.adapter.runnable(form, case)
         self.inputs = op.inputs(case, hardware.torch_device(self.device), magnitude)
         copies = functools.partial(timing.cold_copies, self.device) if for_timing else lambda _: 1
         self.scene = self.site.adapter.scene(op, form, case, self.inputs, copies)

@@ -117,6 +117,8 @@ class Sweep:
             for each, calls in self._built(comparison.stage, point, candidates).items():
                 with self._blaming(each, point, errors[each]):
                     comparison.check(calls[0], errors[each])
+                    if each.solution:
+                        comparison.check_fresh(calls[0])
         del comparison
 
         stage = self._stage(point, for_timing=True)

@@ -1,7 +1,8 @@
 """Binds a call's arguments by the installed flashinfer's own signature, at Python's own speed."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -16,8 +17,7 @@ def binder(
     Arguments go to `receiver` by name. Any other must be `ignored` or at its default, or
     `Declined` is raised. `Signature.bind` would do the same in 5 µs; this takes 0.1.
     """
-    # A torch custom op hides its signature behind *args.
-    theirs = inspect.signature(getattr(installed, "_init_fn", installed)).parameters
+    theirs = _parameters(installed)
     scope: dict[str, Any] = {"_receiver": receiver, "_Declined": Declined}
     ours = inspect.signature(receiver).parameters
     for name, parameter in ours.items():
@@ -43,6 +43,32 @@ def binder(
     exec("\n".join([f"def bind{inspect.Signature(plain)}:", *lines]), scope)
     bind: Callable[..., Any] = scope["bind"]
     return bind
+
+
+def with_defaults_of(
+    installed: Callable[..., Any], receiver: Callable[..., Any]
+) -> Callable[..., Any] | None:
+    """A copy of `receiver` that binds as `installed` does, which saves `binder`'s extra call.
+
+    It raises TypeError for any argument that `receiver` lacks. None if the two cannot be aligned.
+    """
+    theirs, ours = _parameters(installed), list(inspect.signature(receiver).parameters)
+    keyword = [n for n in ours if n in theirs and theirs[n].kind is Parameter.KEYWORD_ONLY]
+    positional = [n for n, p in theirs.items() if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
+    positional = positional[: len(ours) - len(keyword)]
+    if ours != positional + keyword:
+        return None
+    defaults = {n: theirs[n].default for n in ours if theirs[n].default is not Parameter.empty}
+    code = receiver.__code__.replace(co_argcount=len(positional), co_kwonlyargcount=len(keyword))
+    copy = types.FunctionType(code, receiver.__globals__, closure=receiver.__closure__)
+    copy.__defaults__ = tuple(defaults[name] for name in positional if name in defaults)
+    copy.__kwdefaults__ = {name: defaults[name] for name in keyword if name in defaults}
+    return copy
+
+
+def _parameters(installed: Callable[..., Any]) -> Mapping[str, Parameter]:
+    # A torch custom op hides its signature behind *args.
+    return inspect.signature(getattr(installed, "_init_fn", installed)).parameters
 
 
 class _Source(str):

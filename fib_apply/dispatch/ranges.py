@@ -51,13 +51,17 @@ class Curve:
         return Support(evidence, whole_range)
 
 
-def speedup(support: Support, captured: bool, margin: float) -> float | None:
-    """The expected ratio against flashinfer, or None if the evidence forbids substituting."""
+def speedup(support: Support, captured: bool, margin: float, toll: float = 0.0) -> float | None:
+    """The expected ratio against flashinfer, or None if the evidence forbids substituting.
+
+    `toll` is host time, in microseconds, that serving would add to what was measured.
+    """
     timed: list[Sequence[Clock]] = []
     for each in support.evidence:
         if not (each.device and each.host) or (captured and not each.capturable):
             return None
-        timed.append((each.device,) if captured else (each.device, each.host))
+        host = each.host.model_copy(update={"ours": each.host.ours + toll}) if toll else each.host
+        timed.append((each.device,) if captured else (each.device, host))
     # An eager call costs whichever clock is slower, as host and device overlap.
     expected = geometric_mean(
         max(clock.stock for clock in clocks) / max(clock.ours for clock in clocks)

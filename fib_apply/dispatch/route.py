@@ -10,6 +10,7 @@ import torch
 
 from fib_apply import hardware
 from fib_apply.adapters.base import Adapter, Call, Serve, Tensors, require
+from fib_apply.dispatch import switchboard
 from fib_apply.dispatch.candidate import Candidate, Choice
 from fib_apply.errors import Declined
 from fib_apply.log import summarise, warn_once
@@ -68,10 +69,11 @@ class Route:
         return variant[1 + capturing](context, *tensors)
 
     def trace(self, context: Any, tensors: Tensors) -> None:
-        if not self.record:
+        if self.record is None:
             return
         with _recording:
-            if self.record and self.record(self, context, tensors):
+            record: Record | None = self.record  # another thread may have been first
+            if record is not None and record(self, context, tensors):
                 self.record = None
                 self.live = self.remembering or any(self.choice)
 
@@ -120,7 +122,8 @@ class Route:
             raise  # it may depend on an address or a workspace, which no guard covers
         except Exception as error:
             _switch_off(candidate, error)
-            return _missing
+            switchboard.refresh()  # the next best takes over from the next call
+            raise Declined("the solution failed") from error
         return _without_gradients(serve) if any(t.requires_grad for t in tensors) else serve
 
 

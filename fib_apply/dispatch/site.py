@@ -10,7 +10,7 @@ import torch
 from fib_apply import usage
 from fib_apply.adapters.base import Adapter, Call, Observer
 from fib_apply.dispatch import switchboard
-from fib_apply.dispatch.binding import binder
+from fib_apply.dispatch.binding import binder, with_defaults_of
 from fib_apply.dispatch.candidate import Choice
 from fib_apply.dispatch.route import MISSED, Record, Route
 from fib_apply.errors import Declined
@@ -56,18 +56,25 @@ class Site:
         self.routes.clear()
 
     def _wrap(self) -> Callable[..., Any]:
-        original, read, find = self.original, self.read, self.routes.get
-        is_compiling = torch.compiler.is_compiling
+        original, find = self.original, self.routes.get
+        read = with_defaults_of(original, self.adapter.read) or self.read
+        # Other tracers, such as torch.export's, pass fake tensors, and those are declined.
+        is_compiling = torch.compiler.is_dynamo_compiling
         is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 
         # A plain closure: wrapt's FunctionWrapper breaks torch.compile on flashinfer's ROCm port.
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            nonlocal read
             if self.idle or is_compiling():
                 return original(*args, **kwargs)
             route = None
             try:
-                key, context, tensors = read(*args, **kwargs)
+                try:
+                    key, context, tensors = read(*args, **kwargs)
+                except TypeError:
+                    read = self.read  # this application passes more than the adapter reads
+                    key, context, tensors = read(*args, **kwargs)
                 route = find(key) or self._open(key)
                 route.calls += 1
                 if route.live:

@@ -20,6 +20,8 @@ from fib_apply.log import summarise, warn_once
 from fib_apply.ops.sizes import Size
 
 Sweep = list[tuple[Candidate, ranges.Curve]]  # the configurations of one solution
+# Paid by each call whose eager and captured solutions differ. Measured beside an H100.
+CAPTURE_CHECK_MICROSECONDS = 0.8
 
 
 class Table:
@@ -41,7 +43,8 @@ class Table:
                 f"fib-apply run --local {shlex.quote(str(self.root))}",
                 cause="no evidence",
             )
-        return Choice(*(best(sweeps, call.size, mode, self.margin) for mode in (False, True)))
+        captured = best(sweeps, call.size, True, self.margin)
+        return Choice(best(sweeps, call.size, False, self.margin, captured), captured)
 
     def _read_findings(self, gpu_model: str) -> dict[bytes, list[Finding]]:
         """By op and form. Sweeps come newest first, and the user's before the shipped ones."""
@@ -90,7 +93,13 @@ class Table:
         return {solution.name: solution for solution in read_solutions(self.root)}
 
 
-def best(sweeps: Sequence[Sweep], size: Size, captured: bool, margin: float) -> Candidate | None:
+def best(
+    sweeps: Sequence[Sweep],
+    size: Size,
+    captured: bool,
+    margin: float,
+    under_capture: Candidate | None = None,
+) -> Candidate | None:
     """The fastest candidate allowed at `size`. A solution's newest sweep to cover it decides."""
     decided: set[str] = set()
     allowed = []
@@ -98,7 +107,8 @@ def best(sweeps: Sequence[Sweep], size: Size, captured: bool, margin: float) -> 
         covered = list(_covering(sweep, size, captured, decided))
         for candidate, support in covered:
             decided.add(candidate.name)
-            ratio = ranges.speedup(support, captured, margin)
+            toll = 0.0 if under_capture in (None, candidate) else CAPTURE_CHECK_MICROSECONDS
+            ratio = ranges.speedup(support, captured, margin, toll)
             if ratio is not None and candidate.digest not in switched_off:
                 allowed.append((ratio, candidate))
     return max(allowed, key=lambda pair: pair[0])[1] if allowed else None

@@ -106,7 +106,7 @@ class GqaDecode(Op):
         last = stored.get("kv_last_page_len", torch.ones_like(pages))
         lengths = torch.where(pages > 0, (pages - 1) * self.page_size + last, 0)
         table = stored["kv_indices"][indptr[0] : indptr[-1]]
-        if len(table) != pages.sum() or (lengths < 0).any():
+        if len(table) != pages.sum() or (pages < 0).any() or (lengths < 0).any():
             raise ValueError("kv_indptr does not describe kv_indices")
         scalars = {"sm_scale": stored["sm_scale"]} if "sm_scale" in stored else {}
         return Case(len(pages), tuple(lengths.tolist()), table, scalars)
@@ -116,8 +116,9 @@ class GqaDecode(Op):
         batches = sorted({size.rows for size in traced})
         if small:
             batches = sorted({min(rows, SMALL_ROWS) for rows in (batches[0], batches[-1])})
-        elif len(batches) > 4 or not capacity:  # a graph's batch size never changes
-            batches = sizes.rungs(batches[0], batches[-1], 5)
+        else:  # a graph's batch size never changes, so a few such are measured exactly
+            exact = batches if capacity and len(batches) <= 4 else []
+            batches = sorted({*exact, *sizes.batch_rungs(batches[0], batches[-1])})
         longest = max(size.length for size in traced) * 4
         shortest = max(min(size.length for size in traced) // 2, 1)
         cases = []

@@ -58,6 +58,16 @@ def rungs(low: int, high: int, most: int) -> list[int]:
         step += 1
 
 
+def batch_rungs(low: int, high: int) -> list[int]:
+    """`low`, `high` and those of 3, 8, 24, 64, 192... between them.
+
+    Powers of two fill a GPU's waves of programs unusually well, so a range with one at each end
+    would flatter the sizes inside it.
+    """
+    rungs = (factor << power for power in range(0, high.bit_length(), 3) for factor in (1, 3))
+    return sorted({low, high, *(size for size in rungs if low < size < high)})
+
+
 def rungs_around(traced: Iterable[int], most: int, ceiling: int) -> list[int]:
     """A ladder from half the least traced size to twice the greatest."""
     sizes = [min(size, ceiling) for size in traced]

@@ -54,7 +54,7 @@ def test_forward_asks_for_what_was_not_planned(flashinfer, reason, options):
     [
         ("extra arguments were given", lambda p: (p.q, p.cache, 1.0)),
         ("q has an unexpected dtype", lambda p: (p.q.half(), p.cache)),
-        ("the cache is not a pair", lambda p: (p.q, (p.k, p.v, p.v))),
+        ("the arguments are not understood", lambda p: (p.q, (p.k, p.v, p.v))),
         ("the cache has an unexpected shape", lambda p: (p.q, p.k[:, 0, 0])),
         ("one tensor is passed twice", lambda p: (p.q, (p.k, p.k))),
         ("an argument is not a plain tensor", lambda p: (p.q, [p.k, p.v])),

@@ -45,10 +45,10 @@ def test_for_a_graph_a_specialist_gets_all_lengths_and_the_batch_size_below():
     assert chosen(GRID, [10] * 9, specialist, replayed=True)[1] == [3, 4, 5, 6, 7, 8]
 
 
-def test_any_timings_give_at_most_four_and_the_first_covers_everything():
+def test_any_timings_give_at_most_six_and_the_first_covers_everything():
     generator = random.Random(0)
     for replayed in [False, True] * 20:
         times = [[generator.uniform(5, 50) for _ in GRID] for _ in range(16)]
         regions = list(chosen(GRID, *times, replayed=replayed, stock=40).values())
-        assert 1 <= len(regions) <= 4 and all(regions)
+        assert 1 <= len(regions) <= 6 and all(regions)
         assert regions[0] == list(range(len(GRID)))

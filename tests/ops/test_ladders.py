@@ -61,7 +61,7 @@ def test_a_decode_ladder_covers_what_was_traced(page_size, graph):
         cases = [Case(n, (spread(generator, min(most // n, 30000)),) * n) for n in batches]
         traced = [op.size(case)._replace(capacity=capacity * graph) for case in cases]
         ladder = op.ladder(traced, small=False)
-        assert len(ladder) <= 48
+        assert len(ladder) <= 64
         assert all(len(case.lengths) == case.rows for case in ladder)
         assert max(sum(case.lengths) for case in ladder) <= 2 * sizes.MOST_TOKENS
         measured = curve(op, ladder + cases)
