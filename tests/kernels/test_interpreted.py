@@ -71,7 +71,7 @@ def random_schedule(seed):
     edges = [0, 1, page - 1, page, page + 1, 15, 16, 17, 33]
     lengths = [draw(edges) for _ in range(draw([0, 1, 2, 3]))]
     lengths.insert(draw(range(len(lengths) + 1)), draw(range(40, 130)))
-    config = {"launches": 1 + seed % 2, "max_splits": draw([1, 2, 3, 8, 8])}
+    config = {"launches": 1 + seed % 2, "max_splits": draw([1, 2, 4, 8, 8])}
     config |= {"min_tiles": draw([1, 1, 2]), "xcds": draw([1, 2])}
     return op, lengths, draw([1, 3, 4, 7, 12]), config
 
