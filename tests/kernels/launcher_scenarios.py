@@ -7,6 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from triton.backends.amd.driver import HIPLauncher
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction, OutOfResources
 
@@ -24,6 +25,7 @@ class Outcome(NamedTuple):
     ordinary: list | None  # and from `kernel[grid]`, unless the call was declined
     declined: str | None
     went_through_jit: bool
+    went_through_python_half: bool  # of Triton's launcher
     modules_loaded: int  # by the call, as opposed to by `bind`
 
 
@@ -49,6 +51,10 @@ def _bind(kind):
     return launcher.bind(launches), launches
 
 
+def _spy(owner, name):
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
 def _call(bound, launches, tensors):
     declined, loaded = None, hip.modules_loaded
 
@@ -63,11 +69,11 @@ def _call(bound, launches, tensors):
         for launch in launches:
             dataclasses.replace(launch, tensors=tensors).run()
 
-    with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as jit:
+    with _spy(JITFunction, "run") as jit, _spy(HIPLauncher, "__call__") as python_half:
         seen = hip.record(launches, call)
     loaded = hip.modules_loaded - loaded
     ordinary = None if declined else hip.record(launches, call_ordinarily)
-    return Outcome(seen, ordinary, declined, jit.called, loaded)
+    return Outcome(seen, ordinary, declined, jit.called, python_half.called, loaded)
 
 
 def other_tensors(kind, sizes):
@@ -138,6 +144,18 @@ OTHER_INTERFACES = {
 
 def other_interface(kind, name):
     with mock.patch.object(CompiledKernel, "__getitem__", OTHER_INTERFACES[name]):
+        bound, launches = _bind(kind)
+        return _call(bound, launches, _launches(kind)[0].tensors)
+
+
+def with_another_python_half(kind):
+    """One that makes an argument anew for each call, as it would scratch memory."""
+    stock = HIPLauncher.__call__
+
+    def call(self, *arguments):
+        stock(self, *(float(str(x)) if isinstance(x, float) else x for x in arguments))
+
+    with mock.patch.object(HIPLauncher, "__call__", call):
         bound, launches = _bind(kind)
         return _call(bound, launches, _launches(kind)[0].tensors)
 

@@ -49,7 +49,7 @@ def test_hip_gets_what_kernel_grid_would_give_it(observe, kind, arch):
 def test_a_known_triton_is_launched_directly_and_loads_nothing_more(observe, kind):
     small, _, large_again = observe(scenarios.other_tensors, kind, [False, True, True])
     for outcome in (small, large_again):
-        assert not outcome.went_through_jit
+        assert not (outcome.went_through_jit or outcome.went_through_python_half)
         assert outcome.modules_loaded == 0
 
 
@@ -96,6 +96,12 @@ def test_an_unrecognised_interface_launches_the_ordinary_way(observe, interface)
     assert_as_ordinary(outcome)
     assert len(outcome.bound) == 2
     assert outcome.modules_loaded == 0  # or the second could fail after the first has written
+
+
+def test_a_python_half_that_does_work_of_its_own_is_not_skipped(observe):
+    outcome = observe(scenarios.with_another_python_half, "rmsnorm")
+    assert outcome.went_through_python_half and not outcome.went_through_jit
+    assert_as_ordinary(outcome)
 
 
 def test_a_binary_that_cannot_be_loaded_fails_before_any_launch(observe):
