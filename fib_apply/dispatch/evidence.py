@@ -1,6 +1,13 @@
-"""Our addition to a trace: how a solution fared against flashinfer, and under which conditions."""
+"""Our addition to a trace: how a solution fared against flashinfer, and under which conditions.
+
+A definition that no adapter computes is measured against its reference instead. Such evidence has
+`op=reference_op(definition)` and `form=REFERENCE`, and the reference's times in the place of
+stock's. Its size is in the workload's axes: `rows`, `length` and `longest` are 1. It does not
+depend on flashinfer's version, and each of its traces stands alone.
+"""
 
 import functools
+import hashlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,11 +19,12 @@ import pydantic
 import torch
 
 from fib_apply.adapters.base import Form
-from fib_apply.data import files
+from fib_apply.data import Definition, files
 from fib_apply.log import warn_once
 
 LEAST_NOISE = 0.01
 MOST_LOSS = 0.03  # however noisy a measurement, a greater shortfall is a loss
+REFERENCE = Form("apply", (), "reference")
 
 
 class Clock(pydantic.BaseModel):
@@ -59,17 +67,43 @@ class Evidence(pydantic.BaseModel):
     capturable: bool = True
     device: Clock | None = None
     host: Clock | None = None
+    # The rest is said only of a dataset's own solutions.
+    definition: str = ""  # the digest of the definition whose reference it was held to
+    overwrites: list[str] = []  # the inputs that it changed, as flashinfer's op does
+    tolerances: dict[str, float] = {}  # those that the user gave
+    loosened: bool = False  # only they let it pass, so it may serve no flashinfer call
 
 
 class Finding(NamedTuple):
     solution: str
     evidence: Evidence
+    trace: Mapping[str, Any] = {}  # for `apply`: the whole line, with its axes, errors and speedup
+
+
+def definition_digest(definition: Definition) -> str:
+    """SHA-256 of a definition's maths. Its name, tags and descriptions do not count."""
+    tensors = [
+        [(name, spec.shape, spec.dtype) for name, spec in group.items()]
+        for group in (definition.inputs, definition.outputs)
+    ]
+    maths = [sorted(definition.const_axes.items()), tensors, definition.reference.splitlines()]
+    return hashlib.sha256(orjson.dumps(maths)).hexdigest()
+
+
+def reference_op(definition: Definition) -> dict[str, Any]:
+    return {"definition": definition_digest(definition)}
 
 
 @functools.cache
 def installed_versions() -> dict[str, str]:
     """For a trace's `libs`."""
-    versions = {"flashinfer": sys.modules["flashinfer"].__version__, "torch": torch.__version__}
+    return {"flashinfer": str(sys.modules["flashinfer"].__version__), **toolchain_versions()}
+
+
+@functools.cache
+def toolchain_versions() -> dict[str, str]:
+    """For the `libs` of a trace measured against a reference."""
+    versions: dict[str, Any] = {"torch": torch.__version__}
     if importlib.util.find_spec("triton"):
         # From the module: on ROCm its distribution has another name.
         versions["triton"] = importlib.import_module("triton").__version__
@@ -85,9 +119,14 @@ def version_key(libs: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def current_findings(root: Path, gpu_model: str) -> Iterator[Finding]:
-    """The evidence under `root` that was measured on this GPU model with these versions."""
-    versions, model = version_key(installed_versions()), orjson.dumps(gpu_model)
+def current_findings(root: Path, gpu_model: str, for_apply: bool = False) -> Iterator[Finding]:
+    """The evidence under `root` that was measured on this GPU model with these versions.
+
+    `for_apply` is for the function `apply`, which needs no flashinfer. It gets the evidence of both
+    kinds that names a definition's digest, whatever flashinfer's version, loosened or not.
+    """
+    versions = version_key(toolchain_versions() if for_apply else installed_versions())
+    model = orjson.dumps(gpu_model)
     for folder in ("evidence", "traces"):
         for path in sorted((root / folder).rglob("*.jsonl")):
             for number, line in files.read_lines(path):
@@ -99,10 +138,13 @@ def current_findings(root: Path, gpu_model: str) -> Iterator[Finding]:
                     if "fib_apply" not in evaluation:
                         continue
                     evidence = Evidence.model_validate(evaluation["fib_apply"])
-                    current = version_key(evaluation["environment"]["libs"]) == versions
-                    if evaluation["status"] != "PASSED":
+                    libs = version_key(evaluation["environment"]["libs"])
+                    if for_apply:
+                        libs.pop("flashinfer", None)
+                    current = libs == versions and bool(evidence.definition or not for_apply)
+                    if evaluation["status"] != "PASSED" or (evidence.loosened and not for_apply):
                         evidence.device = evidence.host = None
-                    finding = Finding(trace["solution"], evidence)
+                    finding = Finding(trace["solution"], evidence, trace if for_apply else {})
                 except (ValueError, LookupError, TypeError, AttributeError):
                     warn_once(
                         f"{path}:{number} is not readable evidence, so it is ignored. "
