@@ -4,11 +4,31 @@ Importing this package patches flashinfer, now or when it is imported. The patch
 until FIB_ENABLE_TRACING=1, FIB_ENABLE_APPLY=1 or the functions below switch them on.
 """
 
-from fib_apply import settings, usage
-from fib_apply.api import disable_apply, disable_tracing, enable_apply, enable_tracing, stats
+from typing import TYPE_CHECKING
+
+from fib_apply import lazy, settings, usage
+from fib_apply.api import stats
+from fib_apply.apply import apply, disable_apply, enable_apply
 from fib_apply.patching import install, uninstall
+from fib_apply.tracing import disable_tracing, enable_tracing
+
+if TYPE_CHECKING:
+    from fib_apply.agents import FFI_PROMPT, FFI_PROMPT_SIMPLE
+    from fib_apply.apply.config import ApplyConfig, ApplyConfigRegistry
+    from fib_apply.bench import Benchmark, BenchmarkConfig
+    from fib_apply.data import (
+        AxisConst, AxisVar, BuildSpec, Correctness, Definition, Environment, Evaluation,
+        EvaluationStatus, Performance, RandomInput, SafetensorsInput, Solution, SourceFile,
+        SupportedLanguages, TensorSpec, Trace, TraceSet, Workload,
+    )
+    from fib_apply.tracing.config import TracingConfig, TracingConfigRegistry
 
 __all__ = [
+    "FFI_PROMPT", "FFI_PROMPT_SIMPLE", "ApplyConfig", "ApplyConfigRegistry", "Benchmark", "BenchmarkConfig",
+    "AxisConst", "AxisVar", "BuildSpec", "Correctness", "Definition", "Environment", "Evaluation",
+    "EvaluationStatus", "Performance", "RandomInput", "SafetensorsInput", "Solution", "SourceFile",
+    "SupportedLanguages", "TensorSpec", "Trace", "TraceSet", "Workload", "TracingConfig", "TracingConfigRegistry",
+    "apply",
     "disable_apply",
     "disable_tracing",
     "enable_apply",
@@ -17,6 +37,10 @@ __all__ = [
     "stats",
     "uninstall",
 ]
+__getattr__, __dir__ = lazy.exports(
+    globals(),
+    [f"{__name__}.{name}" for name in ("data", "apply", "tracing", "agents", "bench")],
+)
 
 for _toggle, _enable in ((settings.APPLY, enable_apply), (settings.TRACING, enable_tracing)):
     if settings.toggle(_toggle):

@@ -1,39 +1,94 @@
-"""Python and Triton solutions. Their sources become files, since Triton reads a kernel's text."""
+"""Solutions in Python and its kernel languages. Triton reads a kernel's text, so they are files.
 
-import importlib
+Each solution is a package of its own. Its files may also import one another by bare names, which
+other solutions and the application use too, so those never enter `sys.modules`.
+"""
+
+import builtins
+import importlib.machinery
+import importlib.util
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from fib_apply import settings
-from fib_apply.data import Solution, files
+from fib_apply.builders.errors import BuildError
+from fib_apply.builders.sources import folder_of, write_sources
+from fib_apply.data import Solution
 
-LANGUAGES = ("python", "triton")
+LANGUAGES = ("python", "triton", "tilelang")
 
 
 def load(solution: Solution) -> Callable[..., Any]:
-    package = f"fib_solution_{solution.digest[:24]}"
-    folder = settings.cache_path() / "fib_apply" / package
-    for source in solution.sources:
-        path, content = files.path_inside(folder, source.path), source.content.encode()
-        if not path.is_file() or path.read_bytes() != content:
-            files.write_atomic(path, content)
+    language = solution.spec.language.value
+    if language != "python" and not importlib.util.find_spec(language):
+        raise BuildError(f"this solution needs the {language} package, which is not installed")
+    folder = folder_of(solution)
+    write_sources(solution, folder)
     importlib.invalidate_caches()
-    root = sys.modules.setdefault(package, types.ModuleType(package))
+    if _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+    root = sys.modules.setdefault(folder.name, types.ModuleType(folder.name))
     root.__path__ = [str(folder)]
-    entry_module = ".".join(solution.get_entry_path().with_suffix("").parts)
 
-    # Files may import one another by bare names, which other solutions use too.
-    bare = {source.path.split("/")[0].removesuffix(".py") for source in solution.sources}
-    bare -= sys.modules.keys()
-    sys.path.append(str(folder))
-    try:
-        module = importlib.import_module(f"{package}.{entry_module}")
-    finally:
-        sys.path.remove(str(folder))
-        for name in list(sys.modules):
-            if name.partition(".")[0] in bare:
-                del sys.modules[name]
-    entry: Callable[..., Any] = getattr(module, solution.get_entry_symbol())
-    return entry
+    # By its path, since a file's name need not be a module's.
+    entry = solution.get_entry_path()
+    parts = entry.parent.parts if entry.stem == "__init__" else entry.with_suffix("").parts
+    name = ".".join([folder.name, *(part.replace(".", "_") for part in parts)])
+    loader = _Loader(name, str(folder / entry))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    function: Callable[..., Any] | None = getattr(module, solution.get_entry_symbol(), None)
+    if not callable(function):
+        raise BuildError(f"{entry} has no function named {solution.get_entry_symbol()}")
+    return function
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not name.startswith("fib_solution_"):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.origin and spec.origin.endswith(".py"):
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        package = self.name.partition(".")[0]
+        own = _own_modules(package, Path(sys.modules[package].__path__[0]), Path(self.path))
+
+        def import_(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> types.ModuleType:
+            top, dot, rest = name.partition(".")
+            if level or top not in own:
+                return builtins.__import__(name, globals, locals, fromlist, level)
+            found = builtins.__import__(own[top] + dot + rest, globals, locals, fromlist)
+            return found if fromlist else sys.modules[own[top]]
+
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_}
+        super().exec_module(module)
+
+
+def _own_modules(package: str, root: Path, importer: Path) -> dict[str, str]:
+    """The full name for each bare one: of what is beside `importer`, or else in `root`."""
+    return {
+        path.stem: ".".join([package, *path.relative_to(root).with_suffix("").parts])
+        for folder in (root, importer.parent)
+        for path in folder.iterdir()
+        # `import triton`, in triton.py or in triton/kernel.py, means the library.
+        if (path.suffix == ".py" and path != importer)
+        or (path.is_dir() and ((path / "__init__.py").exists() or not _installed(path.name)))
+    }
+
+
+def _installed(name: str) -> bool:
+    return not name.isidentifier() or bool(importlib.machinery.PathFinder.find_spec(name))

@@ -91,12 +91,12 @@ class Definition(ExtendedRecord):
         flaws = []
         if not self.reference:
             flaws.append("there is no reference")
-        elif _syntax_tree(self.reference, "exec") is None:
+        elif syntax_tree(self.reference, "exec") is None:
             flaws.append("the reference is not valid Python")
         elif self.reference_entry != "run":
             flaws.append("the reference has no top-level function named 'run'")
         for constraint in self.constraints:
-            if _syntax_tree(constraint, "eval") is None:
+            if syntax_tree(constraint, "eval") is None:
                 flaws.append(f"constraint {constraint!r} is not a Python expression")
         for name, axis in self.axes.items():
             if isinstance(axis, AxisConst) and axis.value is None:
@@ -115,7 +115,7 @@ class Definition(ExtendedRecord):
     @property
     def reference_entry(self) -> str | None:
         """The function to call: `run`, else the only `*_reference`, else the only function."""
-        module = _syntax_tree(self.reference, "exec")
+        module = syntax_tree(self.reference, "exec")
         statements = ast.iter_child_nodes(module) if module else ()
         names = {node.name for node in statements if isinstance(node, ast.FunctionDef)}
         if "run" in names:
@@ -149,11 +149,11 @@ class Definition(ExtendedRecord):
 
     @property
     def torch_input_dtypes(self) -> list[torch.dtype]:
-        return [_torch_dtype(spec.dtype) for spec in self.inputs.values()]
+        return [torch_dtype(spec.dtype) for spec in self.inputs.values()]
 
     @property
     def torch_output_dtypes(self) -> list[torch.dtype]:
-        return [_torch_dtype(spec.dtype) for spec in self.outputs.values()]
+        return [torch_dtype(spec.dtype) for spec in self.outputs.values()]
 
     def get_axes_values(self, input_shapes: Iterable[Sequence[int] | None]) -> dict[str, int]:
         """The var axes of a call, from one shape per input (None for a scalar or absent input)."""
@@ -220,14 +220,14 @@ class Definition(ExtendedRecord):
             raise ValueError(f"Missing value for axis {axis} of {self.name}") from None
 
 
-def _syntax_tree(source: str, mode: str) -> ast.AST | None:
+def syntax_tree(source: str, mode: str) -> ast.AST | None:
     try:
         return ast.parse(source, mode=mode)
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # The last two: deep nesting.
         return None
 
 
-def _torch_dtype(name: str) -> torch.dtype:
+def torch_dtype(name: str) -> torch.dtype:
     import torch
 
     dtype = getattr(torch, "float4_e2m1fn_x2" if name == DType.FLOAT4_E2M1 else name, None)

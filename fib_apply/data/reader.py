@@ -55,7 +55,7 @@ class NamedRecords(Generic[NamedT]):
     def scan(self, folder: Path, problems: list[Problem]) -> dict[str, tuple[Path, NamedT]]:
         """Each name's file and record. Of two files with one name, the first by path counts."""
         found: dict[str, tuple[Path, NamedT]] = {}
-        for path in _find_files(folder, ".json", problems):
+        for path in map(Path, find_files(folder, ".json", problems)):
             try:
                 record = self._read(path)
             except (OSError, ValueError) as error:
@@ -77,7 +77,7 @@ class NamedRecords(Generic[NamedT]):
 def read_traces(folder: Path, problems: list[Problem]) -> Iterator[tuple[Path, int, Trace]]:
     """Each trace under `folder`, with its file and line."""
     known_inputs: dict[bytes, InputSpec] = {}
-    for path in _find_files(folder, ".jsonl", problems):
+    for path in map(Path, find_files(folder, ".jsonl", problems)):
         try:
             for number, line in read_lines(path):
                 try:
@@ -115,19 +115,21 @@ def _parse_trace(line: bytes, known_inputs: dict[bytes, InputSpec]) -> Trace:
         return parse(Trace, line)  # An older dialect, or a fault for it to name.
 
 
-def _find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[Path]:
+def find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[str]:
+    """In order. As text, since making and sorting paths would be most of apply's start-up."""
+
     def report(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
             problems.append(Problem(Path(error.filename), 1, _describe(error)))
 
     files = []
     for parent, _, names in os.walk(folder, onerror=report):
-        for path in (Path(parent, name) for name in names if name.endswith(suffix)):
+        for path in (os.path.join(parent, name) for name in names if name.endswith(suffix)):
             if os.path.isfile(path):  # Opening a pipe would never return.
                 files.append(path)
             else:
-                problems.append(Problem(path, 1, "not a regular file"))
-    return sorted(files)
+                problems.append(Problem(Path(path), 1, "not a regular file"))
+    return sorted(files, key=lambda path: path.split(os.sep))
 
 
 def _describe(error: Exception) -> str:

@@ -31,12 +31,12 @@ def why_not_runnable(root: Path | None, definition: Definition, workload: Worklo
                 return reason
         elif source is None and (spec.model_extra or {}).get("optional"):
             continue
-        elif (source is None or isinstance(source, RandomInput)) and _is_index(name, spec):
+        elif (source is None or isinstance(source, RandomInput)) and is_index(name, spec):
             return f"index tensor {name} is random, and random indices are not a valid input"
     return None
 
 
-def _is_index(name: str, spec: TensorSpec) -> bool:
+def is_index(name: str, spec: TensorSpec) -> bool:
     is_integer = spec.dtype.startswith(("int", "uint", "unknown"))
     return spec.shape is not None and is_integer and _INDEX_NAME.search(name) is not None
 

@@ -18,6 +18,7 @@ from fib_apply.data.record import NonEmptyString, Record, TextEnum
 
 # flashinfer-bench refuses the language `hip`, so it is written as `cuda` with this key set.
 _HIP_MARK = "fib_apply_hip"
+HOST_SUFFIXES, DEVICE_SUFFIXES = (".cpp", ".cc", ".cxx", ".c"), (".cu", ".hip")
 
 
 class SupportedLanguages(TextEnum):
@@ -27,6 +28,10 @@ class SupportedLanguages(TextEnum):
     CUDA = "cuda"
     TILELANG = "tilelang"
     HIP = "hip"
+
+    @property
+    def compiled(self) -> bool:
+        return self in ("cpp", "cuda", "hip")
 
 
 class SupportedBindings(TextEnum):
@@ -135,6 +140,13 @@ class Solution(Record):
     def get_entry_source(self) -> SourceFile | None:
         path = self.spec.entry_point.partition("::")[0]
         return next((source for source in self.sources if source.path == path), None)
+
+    def get_binding(self) -> SupportedBindings:
+        """For compiled languages. Solutions older than the field are known by torch's macro."""
+        if self.spec.binding:
+            return self.spec.binding
+        by_torch = any("PYBIND11_MODULE" in source.content for source in self.sources)
+        return SupportedBindings.TORCH if by_torch else SupportedBindings.TVM_FFI
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Solution) and self.hash() == other.hash()

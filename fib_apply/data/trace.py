@@ -91,5 +91,9 @@ class Trace(Record):
     def is_workload_trace(self) -> bool:
         return self.solution is None and self.evaluation is None
 
+    def is_imported(self) -> bool:
+        """Whether it is a result that another program measured."""
+        return self.evaluation is not None and self.evaluation.fib_apply is None
+
     def is_successful(self) -> bool:
         return self.evaluation is not None and self.evaluation.status is EvaluationStatus.PASSED

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -81,16 +82,22 @@ class TraceSet:
     def get_solution(self, name: str) -> Solution | None:
         return self._solution_by_name.get(name)
 
-    def filter_traces(self, def_name: str, atol: float = 1e-2, rtol: float = 1e-2) -> list[Trace]:
-        """The passed traces whose largest errors are within both limits."""
+    def filter_traces(
+        self, def_name: str, atol: float | None = None, rtol: float | None = None
+    ) -> list[Trace]:
+        """The passed traces whose largest errors are within both limits.
+
+        A limit that is not given is 0.01 for an imported trace, as in flashinfer-bench. Our own
+        need none: they passed limits that suit their dtype, and 0.01 is below bfloat16's rounding.
+        """
         return [trace for trace in self.traces.get(def_name, ()) if _within(trace, atol, rtol)]
 
     def get_best_trace(
         self,
         def_name: str,
         axes: Mapping[str, int] | None = None,
-        max_abs_error: float = 1e-2,
-        max_rel_error: float = 1e-2,
+        max_abs_error: float | None = None,
+        max_rel_error: float | None = None,
     ) -> Trace | None:
         """Of the filtered traces whose workload has all of `axes`, the one of highest speedup."""
         candidates = [
@@ -186,7 +193,7 @@ class TraceSet:
         self._append("evidence", traces)
 
     def add_workload_blob_tensor(
-        self, def_name: str, workload_uuid: str, tensors: Mapping[str, torch.Tensor]
+        self, def_name: str, workload_uuid: str, tensors: Mapping[str, torch.Tensor], *, replace: bool = False
     ) -> str:
         """Save a workload's tensors, and return the blob's path relative to the root."""
         import safetensors.torch
@@ -199,7 +206,7 @@ class TraceSet:
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
         content = safetensors.torch.save(copies)
         with files.locked(root):
-            if path.exists():
+            if path.exists() and not replace:
                 raise ValueError(f"Blob {path} already exists")
             files.write_atomic(path, content)
         return path.relative_to(root).as_posix()
@@ -277,7 +284,9 @@ class TraceSet:
                 self._remember_trace(trace)
 
 
-def _within(trace: Trace, atol: float, rtol: float) -> bool:
+def _within(trace: Trace, atol: float | None, rtol: float | None) -> bool:
+    default = 1e-2 if trace.is_imported() else math.inf
+    atol, rtol = (default if limit is None else limit for limit in (atol, rtol))
     errors = trace.evaluation.correctness if trace.evaluation and trace.is_successful() else None
     return bool(errors and errors.max_absolute_error <= atol and errors.max_relative_error <= rtol)
 

@@ -6,6 +6,10 @@ from pydantic import ConfigDict, Field
 
 from fib_apply.data.record import ExtendedRecord, NonEmptyString, NonNegativeInt, Record
 
+# A workload traced through `apply` has this key. Its `differs` holds the constants, if any, in
+# which the call was not what the definition says.
+CALL_FIELD = "fib_apply_call"
+
 
 class _Input(Record):
     # Frozen, so that the traces of a dataset can share equal inputs.

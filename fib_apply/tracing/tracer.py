@@ -1,34 +1,50 @@
 """Takes each new call from the serving thread, and has a background thread write it down."""
 
 import atexit
+import contextlib
+import functools
 import multiprocessing.util
 import os
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
 
 from fib_apply import hardware
 from fib_apply.adapters.base import Adapter, Call, Snapshot, Tensors
+from fib_apply.data import TraceSet
+from fib_apply.dispatch.shelf import Shelf
 from fib_apply.log import summarise, warn_once
+from fib_apply.tracing.collector import Collector
+from fib_apply.tracing.policy import WorkloadEntry
+from fib_apply.tracing.selection import Entry, Selection, on_host
 from fib_apply.tracing.transfer import Transfer
 from fib_apply.tracing.writer import Writer
+
+if TYPE_CHECKING:
+    from fib_apply.tracing.config import TracingConfigRegistry
 
 WRITE_SECONDS = 0.5
 COUNT_SECONDS = 5.0
 PATIENCE_SECONDS = 5.0  # at exit, for a copy from a device that may have hung
 
 
-class Counted(Protocol):
+class Tallied(Protocol):
     """The calls that share one key. The hot path increments; the writer only reads."""
 
-    adapter: Adapter
-    call: Call | None
     calls: int
     replays: int
     retired: bool
+
+
+class Counted(Tallied, Protocol):
+    adapter: Adapter
+    call: Call | None
 
 
 @dataclass
@@ -37,17 +53,31 @@ class Sighting:
     call: Call
     snapshot: Snapshot
     transfer: Transfer
-    workload: tuple[str, str] = ("", "")  # its definition's name and its uuid, once written
+    dumped: Mapping[str, torch.Tensor]
+
+
+@dataclass
+class Written:
+    tallied: Tallied
+    workload: tuple[str, str]  # its definition's name and its uuid
     reported: tuple[int, int] = (0, 0)
 
 
 class Tracer:
-    def __init__(self, root: Path) -> None:
+    def __init__(
+        self, dataset: TraceSet | Path, configs: "TracingConfigRegistry | None" = None
+    ) -> None:
         self.pid = os.getpid()
-        self._writer = Writer(root)
+        self._shelf = Shelf.of(dataset)
+        self._dataset = dataset if isinstance(dataset, TraceSet) else TraceSet(dataset)
+        self._writer = Writer(self._dataset.root or Path())
+        self._writer._dataset = self._dataset
+        self._selection = Selection(configs)
+        self._collectors: dict[str, Collector] = {}
         self._waiting: deque[Sighting] = deque()
-        self._written: list[Sighting] = []
+        self._written: list[Written] = []
         self._transfers: list[Transfer] = []
+        self._writing = threading.RLock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._work, name="fib_apply tracing", daemon=True)
         self._thread.start()
@@ -56,23 +86,43 @@ class Tracer:
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def record(self, counted: Counted, context: Any, tensors: Tensors) -> bool:
-        """Queue a workload. False if that must wait for a call outside graph capture."""
+        """Queue an adapted call. False if that must wait for a call outside graph capture."""
         call = counted.call
         assert call is not None
-        try:
+        with _harmless():
+            if not self._selection.traces(call.op.name):
+                return True
             snapshot = counted.adapter.snapshot(call, context, tensors)
+            chosen = self._chosen_inputs(counted.adapter, call, context, tensors)
+            chosen = {name: value for name, value in chosen.items() if name not in snapshot.indices}
             if not hardware.capturing(call.device):
                 self._transfers = [each for each in self._transfers if not each.release()]
-            elif snapshot.indices:
+            elif snapshot.indices or chosen:
                 return False
             transfer = Transfer(snapshot.indices)
-        except Exception as error:
-            _warn(error)
-            return True
-        self._transfers.append(transfer)
-        light = Snapshot(snapshot.layout, snapshot.axes, snapshot.scalars)
-        self._waiting.append(Sighting(counted, call, light, transfer))
+            self._transfers.append(transfer)
+            light = Snapshot(snapshot.layout, snapshot.axes, snapshot.scalars)
+            self._waiting.append(Sighting(counted, call, light, transfer, on_host(chosen)))
         return True
+
+    def collect(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Queue a call of `apply`."""
+        try:
+            if name not in self._collectors:
+                self._collectors[name] = Collector(
+                    name, self._shelf, self._dataset, self._selection, self._note_written
+                )
+            self._collectors[name].collect(args, kwargs)
+        except Exception as error:
+            _warn(error, name)
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        with self._writing:
+            while not self._submit_arrivals() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._write_workloads(flushing=True)
+            self._write_counts()
 
     def close(self) -> None:
         if self.pid == os.getpid():
@@ -80,55 +130,101 @@ class Tracer:
             self._thread.join()
             atexit.unregister(self.close)
 
+    def _chosen_inputs(
+        self, adapter: Adapter, call: Call, context: Any, tensors: Tensors
+    ) -> dict[str, torch.Tensor]:
+        if self._selection.configs is None or not tensors:
+            return {}
+
+        def stop(*values: Any) -> Tensors:
+            raise _Inputs(*values)
+
+        # What a solution would be handed. The adapter writes nothing until that has returned.
+        inputs = {}
+        try:
+            adapter.with_function(call, stop)(context, *tensors)
+        except _Inputs as handed:
+            inputs = dict(zip(call.op.definition()["inputs"], handed.args, strict=True))
+        return self._selection.chosen_inputs(call.op.name, inputs)
+
     def _work(self) -> None:
         counted_at = time.monotonic()
         while not self._closing.wait(WRITE_SECONDS):
-            self._write_workloads()
-            if time.monotonic() - counted_at >= COUNT_SECONDS:
-                self._write_counts()
-                counted_at = time.monotonic()
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not self._write_workloads() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        self._write_counts()
+            with self._writing:
+                self._submit_arrivals()
+                self._write_workloads(flushing=False)
+                if time.monotonic() - counted_at >= COUNT_SECONDS:
+                    self._write_counts()
+                    counted_at = time.monotonic()
+        self.flush()
 
-    def _write_workloads(self) -> bool:
+    def _submit_arrivals(self) -> bool:
         """True if none is left waiting."""
         while self._waiting:
             sighting = self._waiting[0]
-            transfer = sighting.transfer
-            if not transfer.arrived:
+            if not sighting.transfer.arrived:
                 return False
             self._waiting.popleft()
-            try:
-                sighting.workload = self._writer.add(
-                    sighting.call, sighting.snapshot, transfer.read()
-                )
-                self._written.append(sighting)
-            except Exception as error:
-                _warn(error)
-            transfer.finished = True
+            op, snapshot = sighting.call.op, sighting.snapshot
+            with _harmless():
+                indices = sighting.transfer.read()
+                case = op.case(snapshot.axes, {**indices, **snapshot.scalars})
+                write = functools.partial(self._write_sighting, sighting, indices)
+                axes = {**op.axes(case), **snapshot.axes}
+                self._selection.submit(op.name, axes, {**indices, **sighting.dumped}, write)
+            sighting.transfer.finished = True
         return True
+
+    def _write_workloads(self, flushing: bool) -> None:
+        for name in self._selection.names():
+            entries = []
+            with _harmless():
+                entries = self._selection.take(name, flushing)
+            for entry in entries:
+                with _harmless():
+                    if not isinstance(entry, Entry) or not entry.write:
+                        raise TypeError("a filter policy must return entries that it was given")
+                    entry.write(entry)
+
+    def _write_sighting(
+        self, sighting: Sighting, indices: Mapping[str, torch.Tensor], entry: WorkloadEntry
+    ) -> None:
+        workload = self._writer.add(sighting.call, sighting.snapshot, indices)
+        self._note_written(sighting.counted, *workload)
+
+    def _note_written(self, tallied: Tallied, name: str, uuid: str) -> None:
+        self._written.append(Written(tallied, (name, uuid)))
 
     def _write_counts(self) -> None:
         calls: Counter[tuple[str, str]] = Counter()
         replays: Counter[tuple[str, str]] = Counter()
-        sightings, self._written = self._written, []
-        for each in sightings:
-            if not each.counted.retired:
+        written, self._written = self._written, []
+        for each in written:
+            if not each.tallied.retired:
                 self._written.append(each)
-            before, each.reported = each.reported, (each.counted.calls, each.counted.replays)
+            before, each.reported = each.reported, (each.tallied.calls, each.tallied.replays)
             calls[each.workload] += each.reported[0] - before[0]
             replays[each.workload] += each.reported[1] - before[1]
-        try:
+        with _harmless():
             self._writer.add_counts(+calls, +replays)
-        except Exception as error:
-            _warn(error)
 
 
-def _warn(error: Exception) -> None:
+class _Inputs(Exception):
+    """Carries a definition's inputs out of an adapter."""
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _warn(error)
+
+
+def _warn(error: Exception, name: str = "") -> None:
+    advice = " Check FIB_DATASET_PATH." if isinstance(error, OSError) else ""
     warn_once(
-        f"a call was not traced ({summarise(error)}); the application is not affected. "
-        "Check FIB_DATASET_PATH.",
-        cause=f"tracing {type(error).__name__}",
+        f"a call{name and ' of '}{name} was not traced ({summarise(error)}); the application is "
+        f"not affected.{advice}",
+        cause=f"tracing {name} {type(error).__name__}",
     )

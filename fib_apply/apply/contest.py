@@ -1,0 +1,134 @@
+"""Which of a definition's solutions the evidence allows at given axes, on one GPU model."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fib_apply.apply.config import ApplyConfig
+from fib_apply.data import Definition, Solution
+from fib_apply.data.runnable import is_index
+from fib_apply.dispatch import ranges
+from fib_apply.dispatch.evidence import REFERENCE, Evidence, Finding, definition_digest
+from fib_apply.dispatch.route import switched_off
+from fib_apply.dispatch.shelf import Shelf
+
+Point = tuple[int, ...]
+# The benchmark drops the pages that a call does not use, so their number says nothing.
+_UNMEASURED_AXES = ("num_pages",)
+
+
+@dataclass(eq=False)
+class Entrant:
+    solution: Solution
+    digest: str
+    op: Mapping[str, Any]
+    measured: dict[Point, list[Evidence]]
+
+    @property
+    def everything(self) -> list[Evidence]:
+        return [each for cell in self.measured.values() for each in cell]
+
+    def support(self, point: Point, up_to: bool) -> ranges.Support | None:
+        """The nearest measurements on each side, or with `up_to` all the smaller ones too."""
+        if point in self.measured and not up_to:
+            return ranges.Support(self.measured[point], False)
+        below = [each for each in self.measured if _within(each, point)]
+        above = [each for each in self.measured if _within(point, each)]
+        # Having failed anywhere, it is trusted only exactly where it passed.
+        if not (below and above and all(each.device for each in self.everything)):
+            return None
+        points = {*(below if up_to else [max(below, key=_volume)]), min(above, key=_volume)}
+        return ranges.Support([each for at in points for each in self.measured[at]], up_to)
+
+
+class Contest:
+    def __init__(
+        self, definition: Definition, shelf: Shelf, gpu_model: str, config: ApplyConfig
+    ) -> None:
+        self._config = config
+        self._axes = [axis for axis in definition.var_axes if axis not in _UNMEASURED_AXES]
+        # A graph may be replayed with other indices, and so with any smaller problem.
+        self._indexed = any(is_index(name, spec) for name, spec in definition.inputs.items())
+        digest, by_solution = definition_digest(definition), defaultdict(list)
+        for finding in shelf.findings(gpu_model, definition.name):
+            if finding.evidence.definition == digest:
+                by_solution[finding.solution].append(finding)
+        self.entrants = []
+        for name, findings in by_solution.items():
+            if solution := shelf.solution(name):
+                digest = solution.digest
+                if current := _latest(f for f in findings if f.evidence.digest == digest):
+                    op = current[0].evidence.op
+                    self.entrants.append(Entrant(solution, digest, op, self._by_point(current)))
+
+    def choose(self, axes: Mapping[str, int], captured: bool, margin: float) -> Entrant | None:
+        point = tuple(axes[axis] for axis in self._axes)
+        supports = self._supports(point, captured and self._indexed)
+        if supports or self._config.on_miss_policy != "use_def_best":
+            return _fastest(supports, captured, margin)
+        for entrant in self.winners(margin):
+            if all(each.device and (each.capturable or not captured) for each in entrant.everything):
+                return entrant
+        return None
+
+    def winners(self, margin: float) -> list[Entrant]:
+        """Those that win the most measured sizes come first."""
+        points = dict.fromkeys(point for each in self.entrants for point in each.measured)
+        wins = Counter(
+            _fastest(self._supports(point, False, exact=True), False, margin) for point in points
+        )
+        return [entrant for entrant, _ in wins.most_common() if entrant]
+
+    def _supports(
+        self, point: Point, up_to: bool, exact: bool = False
+    ) -> dict[Entrant, ranges.Support]:
+        return {
+            entrant: support
+            for entrant in self.entrants
+            if (point in entrant.measured or not exact)
+            and (support := entrant.support(point, up_to))
+        }
+
+    def _by_point(self, findings: Sequence[Finding]) -> dict[Point, list[Evidence]]:
+        measured = defaultdict(list)
+        for _, evidence, trace in findings:
+            axes = trace["workload"]["axes"]
+            if not self._config.admits(trace["evaluation"].get("correctness")):
+                evidence.device = evidence.host = None
+            if all(axis in axes for axis in self._axes):
+                measured[tuple(axes[axis] for axis in self._axes)].append(evidence)
+        return dict(measured)
+
+
+def _latest(findings: Iterable[Finding]) -> list[Finding]:
+    """For each workload and form. A failure through an adapter voids all that came before it."""
+    latest: dict[tuple[Any, ...], Finding] = {}
+    failed_in = ""
+    for finding in sorted(findings, key=lambda each: each.evidence.sweep):
+        evidence = finding.evidence
+        latest[evidence.form, finding.trace["workload"]["uuid"]] = finding
+        if evidence.form != REFERENCE and not evidence.device:
+            failed_in = evidence.sweep
+    return [finding for finding in latest.values() if finding.evidence.sweep > failed_in]
+
+
+def _fastest(
+    supports: Mapping[Entrant, ranges.Support], captured: bool, margin: float
+) -> Entrant | None:
+    ratios = {
+        entrant: ratio
+        for entrant, support in supports.items()
+        if entrant.digest not in switched_off
+        and (ratio := ranges.speedup(support, captured, margin)) is not None
+    }
+    return max(ratios, key=ratios.__getitem__, default=None)
+
+
+def _within(smaller: Point, larger: Point) -> bool:
+    return all(map(int.__le__, smaller, larger))
+
+
+def _volume(point: Point) -> int:
+    return math.prod(size + 1 for size in point)

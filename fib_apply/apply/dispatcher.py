@@ -1,0 +1,184 @@
+"""Serves the calls of `apply` for one definition. Only a new kind of call consults the evidence."""
+
+import contextlib
+import shlex
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from fib_apply import builders, hardware, settings, usage
+from fib_apply.adapters.base import require
+from fib_apply.apply import arguments
+from fib_apply.apply.config import ApplyConfig, ApplyConfigRegistry
+from fib_apply.apply.contest import Contest, Entrant
+from fib_apply.apply.runtime import HIT, MISS, outcomes
+from fib_apply.builders.calling import device_of
+from fib_apply.data import Definition
+from fib_apply.dispatch.route import switched_off
+from fib_apply.dispatch.shelf import Shelf
+from fib_apply.dispatch.site import MOST_ROUTES
+from fib_apply.errors import Declined
+from fib_apply.log import summarise, warn_once
+
+_UNFIT = "the arguments are not the definition's"
+
+
+class Winner(NamedTuple):
+    entrant: Entrant
+    function: builders.Function
+
+
+class Route(NamedTuple):
+    eager: Winner | None = None
+    captured: Winner | None = None
+    otherwise: str = MISS  # or why such calls are declined
+    device: int = hardware.CPU_INDEX
+    requires_grad: bool = False
+
+
+class Dispatcher:
+    def __init__(self, name: str, shelf: Shelf, configs: ApplyConfigRegistry | None) -> None:
+        usage.note_call()
+        self._name, self._shelf, self._margin = name, shelf, settings.min_speedup()
+        self._config = ApplyConfig() if configs is None else configs.get(name)
+        self._contests: dict[str, Contest] = {}
+        self._routes: dict[Hashable, Route] = {}
+        self._definition: Definition | None = None
+        with contextlib.suppress(OSError):
+            self._definition = shelf.definition(name)
+        self._inputs = len(self._definition.inputs) if self._definition else 0
+        if self._config and not self._definition:
+            where = shelf.root or "the TraceSet"
+            warn_once(f"{where} has no definition named {name!r}, so its calls run unchanged.")
+
+    def call(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fallback: Callable[..., Any] | None
+    ) -> Any:
+        winner, cause = None, None
+        try:
+            values = args if len(args) == self._inputs and not kwargs else self._bind(args, kwargs)
+            key = (arguments.key_of(values), fallback is None)
+            route = self._routes.get(key) or self._open(key, values, fallback is None)
+            outcome = route.otherwise
+            if winner := _winner_now(route):
+                result = self._serve(winner.function, values)
+                outcomes[HIT] += 1
+                return result
+        except Declined as reason:
+            outcome, cause = str(reason), reason.__cause__
+        except Exception as error:
+            outcome, cause = self._recover(winner and winner.entrant, error), error
+        outcomes[outcome] += 1
+        if fallback is not None:  # outside the handlers, so that its errors carry no trace of ours
+            return fallback(*args, **kwargs)
+        if outcome == _UNFIT and cause:
+            raise cause
+        why = "no current evidence covers the call" if outcome is MISS else outcome
+        raise RuntimeError(f"{self._name} has no fallback, and {why}") from cause
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        if not (self._definition and self._config):
+            return ()
+        try:
+            return arguments.in_order(self._definition, args, kwargs)
+        except (TypeError, ValueError) as error:
+            warn_once(f"{error}, so such calls run unchanged.", cause=f"arguments {self._name}")
+            raise Declined(_UNFIT) from error
+
+    def _serve(self, function: builders.Function, values: tuple[Any, ...]) -> Any:
+        if len(values) == self._inputs:
+            results = function(*values)
+            return results[0] if len(results) == 1 else results or None
+        builders.fill(function, values[: self._inputs], values[self._inputs :])
+        return None
+
+    def _open(self, key: Hashable, values: tuple[Any, ...], last_resort: bool) -> Route:
+        if len(self._routes) >= MOST_ROUTES:
+            self._routes.clear()
+        definition, config = self._definition, self._config
+        try:
+            require(config, "the definition has no ApplyConfig")
+            require(definition, "the definition is not in the dataset")
+            assert definition and config
+            axes = arguments.check(definition, values)
+        except Declined as reason:
+            return self._routes.setdefault(key, Route(otherwise=str(reason)))
+        device = device_of(values)
+        index = device.index if device.type == "cuda" else hardware.CPU_INDEX
+        require(not hardware.capturing(index), "first seen under graph capture")
+        require(not builders.inside_solution(), "called from inside a solution")
+        contest = self._contest(definition, config, index)
+        # With nothing to fall back on, a correct solution need not be a faster one.
+        margin = 0 if last_resort else self._margin
+
+        def winner(captured: bool) -> Winner | None:
+            while entrant := contest.choose(axes, captured, margin):
+                try:
+                    fields = {**definition.model_dump(), "fib_apply": {"op": entrant.op}}
+                    return Winner(entrant, builders.build(entrant.solution, fields))
+                except builders.BuildError as error:
+                    self._recover(entrant, error)
+            return None
+
+        eager = winner(False)
+        captured = eager if index == hardware.CPU_INDEX else winner(True)
+        if eager and captured and eager.entrant is captured.entrant:
+            captured = eager
+        elif captured:
+            try:  # a kernel's first launch may compile and tune, which a capture would not allow
+                with torch.no_grad(), torch.cuda.device(index):
+                    captured.function(*values[: self._inputs])
+            except Exception as error:
+                self._recover(captured.entrant, error)
+                captured = None
+        requires_grad = any(getattr(value, "requires_grad", False) for value in values)
+        return self._routes.setdefault(key, Route(eager, captured, MISS, index, requires_grad))
+
+    def _contest(self, definition: Definition, config: ApplyConfig, device: int) -> Contest:
+        gpu = hardware.identify(device)
+        if gpu.model not in self._contests:
+            contest = self._contests[gpu.model] = Contest(definition, self._shelf, gpu.model, config)
+            if not contest.entrants:
+                warn_once(
+                    f"there is no evidence for {self._name} on {gpu.name}, so its calls run "
+                    "unchanged. Trace the application with FIB_ENABLE_TRACING=1, then: "
+                    f"fib-apply run --local {shlex.quote(str(self._shelf.root or 'DATASET'))}"
+                )
+            for entrant in config.built_ahead(contest.winners(self._margin)):
+                with contextlib.suppress(builders.BuildError):  # raised again when it is chosen
+                    builders.load(entrant.solution)
+        return self._contests[gpu.model]
+
+    def _recover(self, culprit: Entrant | None, error: Exception) -> str:
+        """Returns the reason under which the call is counted."""
+        if culprit is None:
+            warn_once(
+                f"apply failed on {self._name} ({summarise(error)}), so such calls run unchanged.",
+                cause=f"apply {self._name} {type(error).__name__}",
+            )
+            return "apply failed"
+        switched_off.add(culprit.digest)
+        self._routes.clear()
+        warn_once(
+            f"solution {culprit.solution.name} failed ({summarise(error)}), so it is switched off. "
+            "`fib-apply run` checks it again.",
+            cause=culprit.digest,
+        )
+        return "the solution failed"
+
+
+def _winner_now(route: Route) -> Winner | None:
+    """What no key covers: the modes that the calling thread is in."""
+    winner, captured, _, device, requires_grad = route
+    if winner is not captured and hardware.capturing(device):
+        winner = captured
+    if winner is None:
+        return None
+    if requires_grad and torch.is_grad_enabled():
+        raise Declined("gradients are needed")
+    if torch.is_autocast_enabled("cpu" if device < 0 else "cuda"):
+        raise Declined("autocast is on")
+    if device >= 0 and device != torch.cuda.current_device():
+        raise Declined("the tensors are not on the current device")
+    return winner

@@ -1,0 +1,92 @@
+"""Switching apply on and off. Part of `import fib_apply`, so it imports nothing heavy."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from fib_apply import settings
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.switch import Switch
+
+if TYPE_CHECKING:
+    from fib_apply.adapters.base import Call
+    from fib_apply.apply.config import ApplyConfig, ApplyConfigRegistry
+    from fib_apply.apply.dispatcher import Dispatcher
+    from fib_apply.data import TraceSet
+    from fib_apply.dispatch.candidate import Choice
+    from fib_apply.dispatch.shelf import Shelf
+    from fib_apply.dispatch.table import Table
+
+    Configs = ApplyConfig | ApplyConfigRegistry | Mapping[str, ApplyConfig]
+
+HIT, MISS = "hit", "miss"
+outcomes: Counter[str] = Counter()  # of this process's calls of `apply`: those, or why declined
+
+
+class ApplyRuntime(Switch):
+    """Substitutes by the evidence in a `TraceSet`, or in the dataset at a path."""
+
+    _stack = switchboard.choosers
+
+    def __init__(
+        self,
+        trace_set: TraceSet | str | os.PathLike[str] | None = None,
+        apply_config: Configs | None = None,
+    ) -> None:
+        super().__init__(trace_set)
+        self._configs = None
+        self._dispatchers: dict[str, Dispatcher] = {}
+        if apply_config is not None:
+            from fib_apply.apply.config import ApplyConfigRegistry
+
+            self._configs = ApplyConfigRegistry.of(apply_config)
+
+    def __call__(self, call: Call) -> Choice:
+        """For the adapters."""
+        return self._table.choose(call)
+
+    def dispatch(
+        self,
+        def_name: str,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        fallback: Callable[..., Any] | None,
+    ) -> Any:
+        """What `apply` does with a call."""
+        dispatcher = self._dispatchers.get(def_name)
+        if dispatcher is None:
+            from fib_apply.apply.dispatcher import Dispatcher
+
+            dispatcher = self._dispatchers[def_name] = Dispatcher(
+                def_name, self._shelf, self._configs
+            )
+        return dispatcher.call(args, kwargs, fallback)
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        from fib_apply.dispatch.table import Table
+
+        return Table(self._shelf.root or settings.SHIPPED_DATASET, settings.min_speedup())
+
+    @functools.cached_property
+    def _shelf(self) -> Shelf:
+        from fib_apply.dispatch.shelf import Shelf
+
+        return Shelf.of(self._dataset)
+
+
+def enable_apply(
+    dataset_path: str | os.PathLike[str] | None = None, apply_config: Configs | None = None
+) -> ApplyRuntime:
+    """Substitute by the evidence in a dataset, by default FIB_DATASET_PATH. Calls nest."""
+    return ApplyRuntime(dataset_path, apply_config).__enter__()
+
+
+def disable_apply() -> None:
+    """Undo the latest `enable_apply`."""
+    if runtime := ApplyRuntime.get_instance():
+        runtime.stop()

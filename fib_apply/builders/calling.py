@@ -1,0 +1,166 @@
+"""Calls an entry point in the style that it really has, and checks what comes back."""
+
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fib_apply.builders.errors import BuildError, WrongDtype, WrongShape
+from fib_apply.data.definition import torch_dtype
+from fib_apply.errors import Declined
+
+Shape = tuple[int | None, ...]  # None where no input gives the size
+
+
+class Function(Protocol):
+    def __call__(self, *inputs: Any, out: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
+        """The outputs. They are those in `out` only if the solution takes destinations."""
+
+
+class _Running(threading.local):
+    solution = False
+
+
+_running = _Running()
+
+
+def inside_solution() -> bool:
+    return _running.solution
+
+
+def checked(entry: Callable[..., Any], says_fills: bool, definition: Mapping[str, Any]) -> Function:
+    outputs = definition["outputs"]
+    dtypes = [torch_dtype(spec["dtype"]) for spec in outputs.values()]
+    shapes_of = _output_shapes(definition)
+    fills = takes_destinations(entry, says_fills, len(definition["inputs"]), list(outputs))
+
+    def call(inputs: Any, out: Any, shapes: list[Any], device: torch.device) -> Any:
+        nonlocal fills
+        if fills is False:
+            return entry(*inputs)
+        if out is None:
+            if any(None in shape for shape in shapes):
+                return entry(*inputs)  # nobody else could size the outputs
+            pairs = zip(shapes, dtypes, strict=True)
+            out = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in pairs]
+        if fills:
+            entry(*inputs, *out)
+            return out
+        try:
+            returned = entry(*inputs, *out)
+        except TypeError as refusal:  # how bindings refuse arguments, before any code runs
+            try:
+                returned = entry(*inputs)
+            except TypeError:
+                raise refusal from None
+            fills = False
+            return returned
+        if isinstance(returned, Tensor | tuple | list | Mapping):
+            return returned  # it may have ignored the destinations
+        fills = True
+        return out
+
+    def function(*inputs: Any, out: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
+        if _running.solution:
+            raise Declined("called from inside a solution")
+        shapes, device = shapes_of(inputs), device_of(inputs)
+        _running.solution = True
+        try:
+            results = as_outputs(call(inputs, out, shapes, device), outputs)
+        finally:
+            _running.solution = False
+        for name, result, shape, dtype in zip(outputs, results, shapes, dtypes, strict=True):
+            if not isinstance(result, Tensor) or (result.shape != shape and _misfit(result, shape)):
+                raise WrongShape(f"{name} is not a tensor of shape {shape}")
+            if result.dtype != dtype or result.device != device:
+                raise WrongDtype(
+                    f"{name} is {result.dtype} on {result.device}, not {dtype} on {device}"
+                )
+        return results
+
+    return function
+
+
+def fill(function: Function, inputs: Sequence[Any], destinations: Sequence[Tensor]) -> None:
+    """Write the outputs to `destinations`."""
+    # No evidence covers writing over what is being read, and nothing could fall back after it.
+    read = [each.untyped_storage().data_ptr() for each in inputs if isinstance(each, Tensor)]
+    shared = any(each.untyped_storage().data_ptr() in read for each in destinations)
+    results = function(*inputs, out=None if shared else destinations)
+    for destination, result in zip(destinations, results, strict=True):
+        if result is not destination:
+            destination.copy_(result)
+
+
+def as_outputs(returned: Any, names: Mapping[str, Any]) -> tuple[Any, ...]:
+    """A returned tensor, sequence or mapping, as a tuple in the definition's order."""
+    if isinstance(returned, Tensor):
+        values: tuple[Any, ...] = (returned,)
+    elif isinstance(returned, tuple | list):
+        values = tuple(returned)
+    elif isinstance(returned, Mapping):
+        values = tuple(returned.get(name) for name in names)
+    else:
+        values = (returned,)
+    if len(values) != len(names):
+        raise WrongShape(f"{len(values)} values were returned for {len(names)} outputs")
+    return values
+
+
+def device_of(inputs: Sequence[Any]) -> torch.device:
+    """Where the outputs belong: with the first input that is not a scalar."""
+    for value in inputs:
+        if isinstance(value, Tensor) and value.ndim:
+            return value.device
+    return torch.get_default_device()
+
+
+def takes_destinations(
+    entry: Callable[..., Any], says_so: bool, inputs: int, outputs: list[str]
+) -> bool | None:
+    """Real solutions often return values without saying so. None if only a call can tell."""
+    try:
+        parameters = list(inspect.signature(entry).parameters.values())
+    except (TypeError, ValueError):  # a compiled function
+        return None if says_so else False
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return None if says_so else False
+    positional = [each for each in parameters if each.kind < each.VAR_POSITIONAL]
+    required = sum(each.default is each.empty for each in positional)
+    both = inputs + len(outputs)
+    if inputs < required <= both <= len(positional):
+        return True
+    if required <= inputs <= len(positional):
+        optional = [each for each in positional[inputs:both] if each.default is None]
+        named = all(each.name in outputs or "out" in each.name for each in optional)
+        return says_so and named and len(optional) == len(outputs)
+    raise BuildError(
+        f"the entry point takes ({', '.join(each.name for each in positional)}), which is neither "
+        f"the definition's {inputs} inputs nor those and its {len(outputs)} outputs"
+    )
+
+
+def _output_shapes(definition: Mapping[str, Any]) -> Callable[[Sequence[Any]], list[Shape]]:
+    # Each axis as the input and dimension that give its size, or as -1 and the size itself.
+    places: dict[str, tuple[int, Any]] = {}
+    for number, spec in enumerate(definition["inputs"].values()):
+        if not spec.get("optional"):
+            for dimension, axis in enumerate(spec["shape"] or ()):
+                places.setdefault(axis, (number, dimension))
+    for axis, spec in definition.get("axes", {}).items():
+        places.setdefault(axis, (-1, spec.get("value")))
+    sources = [
+        [places.get(axis, (-1, None)) for axis in spec["shape"] or ()]
+        for spec in definition["outputs"].values()
+    ]
+    return lambda inputs: [
+        tuple([at if n < 0 else inputs[n].shape[at] for n, at in source]) for source in sources
+    ]
+
+
+def _misfit(tensor: Tensor, shape: Shape) -> bool:
+    pairs = zip(tensor.shape, shape, strict=False)
+    return tensor.ndim != len(shape) or any(wanted not in (None, size) for size, wanted in pairs)

@@ -1,0 +1,58 @@
+"""Finds compilers where torch and tvm-ffi will look for them, and says which one is missing."""
+
+import importlib.util
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from fib_apply.builders.errors import BuildError
+
+# The compiler, the variables that name its installation, and the usual place of that.
+_PLATFORMS = {
+    "cuda": ("nvcc", ("CUDA_HOME", "CUDA_PATH"), "/usr/local/cuda"),
+    "hip": ("hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm"),
+}
+_LIBRARIES = {("cublas", "cuda"): ["-lcublas", "-lcublasLt"], ("hipblas", "hip"): ["-lhipblas"]}
+
+
+def home(platform: str) -> Path:
+    compiler, variables, usual = _PLATFORMS[platform]
+    named = next(filter(None, map(os.environ.get, variables)), None)
+    found = shutil.which(compiler)
+    return Path(named or (Path(found).parents[1] if found else usual))
+
+
+def require(platform: str | None, by_torch: bool) -> None:
+    """`platform` is None for code that runs only on the host."""
+    for program, remedy in (
+        (os.environ.get("CXX", "c++").split()[0], "install a C++ compiler, or set CXX"),
+        ("ninja", "`pip install ninja`, and put it on PATH"),
+    ):
+        if not shutil.which(program):
+            raise BuildError(f"the toolchain is missing: {program} was not found; {remedy}")
+    if platform is None:
+        return
+    compiler, (variable, _), _ = _PLATFORMS[platform]
+    if not (home(platform) / "bin" / compiler).exists():
+        raise BuildError(
+            f"the toolchain is missing: {compiler} was not found; install it, or set {variable}"
+        )
+    if by_torch and not getattr(torch.version, platform):
+        raise BuildError(
+            f"the toolchain is missing: torch {torch.__version__} has no {platform.upper()} support"
+        )
+
+
+def dependency_flags(names: Sequence[str], platform: str | None) -> tuple[list[str], list[str]]:
+    """Include folders and linker flags. Other dependencies are only documentation."""
+    names = [re.split(r"[^\w-]", name.strip())[0].lower() for name in names]  # without versions
+    libraries = [flag for name in names for flag in _LIBRARIES.get((name, platform or ""), ())]
+    includes = []
+    if "cutlass" in names and (spec := importlib.util.find_spec("flashinfer")) and spec.origin:
+        bundled = Path(spec.origin).parent / "data" / "cutlass"
+        includes = [str(bundled / "include"), str(bundled / "tools" / "util" / "include")]
+    return includes, libraries

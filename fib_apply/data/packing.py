@@ -1,0 +1,109 @@
+"""From source files to a solution. The sources are read, and never run."""
+
+import ast
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+from fib_apply.data.definition import Definition, syntax_tree
+from fib_apply.data.solution import (
+    DEVICE_SUFFIXES,
+    HOST_SUFFIXES,
+    SourceFile,
+    SupportedBindings,
+    SupportedLanguages,
+)
+
+_SUFFIXES = (".py", *HOST_SUFFIXES, *DEVICE_SUFFIXES, ".h", ".hpp", ".cuh")
+_EXPORTS = {
+    SupportedBindings.TORCH: re.compile(r'\.\s*def\s*\(\s*"(\w+)"'),
+    SupportedBindings.TVM_FFI: re.compile(r"\bTVM_FFI_DLL_EXPORT_TYPED_FUNC\s*\(\s*(\w+)"),
+}
+
+
+def sources_in(folder: Path) -> list[Path]:
+    """Raises ValueError if there is none. Hidden folders, such as .venv, are left out."""
+    found = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in _SUFFIXES
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    if not found:
+        raise ValueError(f"{folder} holds no source file")
+    return found
+
+
+def read_sources(paths: Iterable[Path], base: Path) -> list[SourceFile]:
+    """Raises ValueError for a file that is not text."""
+    sources = []
+    for path in paths:
+        try:
+            content = path.read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text") from None
+        relative = path.relative_to(base)
+        if relative.suffix.lower() in _SUFFIXES:  # importers and compilers know only lower case
+            relative = relative.with_suffix(relative.suffix.lower())
+        # The format allows no empty file, yet __init__.py usually is one.
+        sources.append(SourceFile(path=relative.as_posix(), content=content or "\n"))
+    return sources
+
+
+def language_of(sources: Sequence[SourceFile]) -> SupportedLanguages:
+    suffixes = {PurePosixPath(source.path).suffix for source in sources}
+    text = "\n".join(source.content for source in sources)
+    if ".py" in suffixes:
+        imported = re.search(r"^\s*(?:import|from)\s+(triton|tilelang)\b", text, re.M)
+        return SupportedLanguages(imported[1] if imported else "python")
+    if ".hip" in suffixes or "<hip/" in text:
+        return SupportedLanguages.HIP
+    if suffixes.isdisjoint(_SUFFIXES):
+        raise ValueError(f"no file ends in {', '.join(_SUFFIXES)}, so the language is unknown")
+    return SupportedLanguages.CUDA if ".cu" in suffixes else SupportedLanguages.CPP
+
+
+def functions_of(source: SourceFile) -> dict[str, ast.FunctionDef]:
+    """The top-level functions of a Python file. Raises ValueError if it does not parse."""
+    tree = syntax_tree(source.content.removeprefix("\ufeff"), "exec")
+    if tree is None:
+        raise ValueError(f"{source.path} is not valid Python")
+    nodes = ast.iter_child_nodes(tree)
+    return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+
+
+def entry_point_of(sources: Sequence[SourceFile], language: SupportedLanguages) -> str:
+    """The first function named `run`, or else the only one. Raises ValueError."""
+    found = []
+    for source in sources:
+        if language.compiled:
+            names = [name for each in _EXPORTS.values() for name in each.findall(source.content)]
+        elif source.path.endswith(".py"):
+            functions = functions_of(source).items()
+            names = [n for n, f in functions if n == "run" or not (f.decorator_list or n[0] == "_")]
+        else:
+            names = []
+        found += [f"{source.path}::{name}" for name in names]
+    entries = [entry for entry in found if entry.endswith("::run")][:1] or found
+    if len(entries) != 1:
+        raise ValueError(
+            f"no function is named `run`, and there are {len(found)} others to choose from: "
+            "give --entry-point FILE::FUNCTION"
+        )
+    return entries[0]
+
+
+def takes_outputs(function: ast.FunctionDef, definition: Definition) -> bool:
+    """Whether it must be passed the outputs too. Raises ValueError if it fits neither style."""
+    parameters = function.args
+    names = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
+    required, inputs = len(names) - len(parameters.defaults), len(definition.inputs)
+    if parameters.vararg or inputs < required <= inputs + len(definition.outputs) <= len(names):
+        return True
+    if required <= inputs <= len(names):
+        return False
+    raise ValueError(
+        f"{function.name} takes ({', '.join(names)}), but {definition.name} passes "
+        f"({', '.join(definition.inputs)}), and then perhaps ({', '.join(definition.outputs)})"
+    )

@@ -1,0 +1,171 @@
+"""Turns the calls of `apply` into workloads of the definitions that they name."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+import torch
+
+from fib_apply import hardware, usage
+from fib_apply.apply import arguments
+from fib_apply.builders import inside_solution
+from fib_apply.data import (
+    Definition,
+    InputSpec,
+    RandomInput,
+    SafetensorsInput,
+    ScalarInput,
+    Trace,
+    TraceSet,
+    Workload,
+    files,
+)
+from fib_apply.data.definition import torch_dtype
+from fib_apply.data.runnable import is_index
+from fib_apply.data.workload import CALL_FIELD
+from fib_apply.dispatch.shelf import Shelf
+from fib_apply.log import warn_once
+from fib_apply.tracing.policy import WorkloadEntry
+from fib_apply.tracing.selection import Selection, on_host
+
+MOST_EXACT = 64  # sizes of one definition; after those, one for each power of two
+MOST_KEYS = 8192
+
+
+@dataclass
+class Tally:
+    """The calls that one workload stands for."""
+
+    calls: int = 0
+    replays: int = 0
+    retired: bool = False
+
+
+class Collector:
+    """For one definition. Without a config it records a size once, and then only counts."""
+
+    def __init__(
+        self,
+        name: str,
+        shelf: Shelf,
+        dataset: TraceSet,
+        selection: Selection,
+        written: Callable[[Tally, str, str], None],
+    ) -> None:
+        usage.note_call()
+        self._dataset, self._selection, self._written = dataset, selection, written
+        self._definition = shelf.definition(name) if selection.traces(name) else None
+        self._by_key: dict[Hashable, Tally] = {}
+        self._by_size: dict[bytes, Tally] = {}
+        if selection.traces(name) and not self._definition:
+            warn_once(f"{shelf.root} has no definition named {name!r}, so it is not traced.")
+
+    def collect(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        definition = self._definition
+        if definition is None or inside_solution():
+            return
+        values = arguments.in_order(definition, args, kwargs)[: len(definition.inputs)]
+        if self._selection.configs is not None:
+            axes = definition.get_axes_values_from_inputs(values)
+            if self._selection.has_room(definition.name, axes):
+                self._submit(definition, values, axes, uuid.uuid4(), Tally(1, retired=True))
+            return
+        key = arguments.key_of(values)
+        if tally := self._by_key.get(key) or self._first_sight(definition, key, values):
+            tally.calls += 1
+
+    def _first_sight(
+        self, definition: Definition, key: Hashable, values: tuple[Any, ...]
+    ) -> Tally | None:
+        axes = definition.get_axes_values_from_inputs(values)
+        exact = _identity(definition, values, axes)
+        rough = {axis: -size.bit_length() for axis, size in axes.items()}
+        identity = exact
+        if exact not in self._by_size and len(self._by_size) >= MOST_EXACT:
+            identity = _identity(definition, values, rough)
+        if identity not in self._by_size:
+            # The same in every process, which is how a workload comes to be written once.
+            name, tally = uuid.uuid5(uuid.NAMESPACE_OID, exact.decode()), Tally()
+            if not self._submit(definition, values, axes, name, tally):
+                return None
+            self._by_size[identity] = tally
+        if len(self._by_key) >= MOST_KEYS:
+            self._by_key.clear()
+        return self._by_key.setdefault(key, self._by_size[identity])
+
+    def _submit(
+        self,
+        definition: Definition,
+        values: tuple[Any, ...],
+        axes: Mapping[str, int],
+        name: uuid.UUID,
+        tally: Tally,
+    ) -> bool:
+        """False if that must wait for a call outside graph capture."""
+        inputs = dict(zip(definition.inputs, values, strict=True))
+        tensors = self._selection.chosen_inputs(definition.name, inputs)
+        specs: dict[str, InputSpec] = {}
+        for key, value in inputs.items():
+            spec = definition.inputs[key]
+            if isinstance(value, int | float):
+                specs[key] = ScalarInput(value=value)
+            elif isinstance(value, torch.Tensor):
+                specs[key] = RandomInput()
+                if is_index(key, spec) or not spec.shape:
+                    tensors[key] = value
+        if any(hardware.capturing(tensor.get_device()) for tensor in tensors.values()):
+            return False
+        facts = {"differs": differences(definition, values)}
+        write = functools.partial(self.write, uuid=str(name), specs=specs, facts=facts, tally=tally)
+        self._selection.submit(definition.name, axes, on_host(tensors), write)
+        return True
+
+    def write(
+        self,
+        entry: WorkloadEntry,
+        uuid: str,
+        specs: Mapping[str, InputSpec],
+        facts: Mapping[str, Any],
+        tally: Tally,
+    ) -> None:
+        dataset, definition = self._dataset, self._definition
+        assert dataset.root and definition
+        name = definition.name
+        path = files.record_path(dataset.root, "workloads", definition.op_type, name, ".jsonl")
+        dataset.root.mkdir(parents=True, exist_ok=True)
+        with files.locked(dataset.root):
+            dataset.add_definition(definition)
+            if not (path.exists() and uuid.encode() in path.read_bytes()):
+                inputs = {**specs}
+                if tensors := entry.inputs_to_dump:
+                    blob = dataset.add_workload_blob_tensor(name, uuid, tensors, replace=True)
+                    inputs |= {key: SafetensorsInput(path=blob, tensor_key=key) for key in tensors}
+                fields = {"uuid": uuid, "axes": entry.axes, "inputs": inputs, CALL_FIELD: facts}
+                workload = Workload.model_validate(fields)
+                dataset.add_workload_traces([Trace(definition=name, workload=workload)])
+        self._written(tally, name, uuid)
+
+
+def differences(definition: Definition, values: tuple[Any, ...]) -> dict[str, str | int]:
+    """The constants in which a call is not what its definition says."""
+    found: dict[str, str | int] = {}
+    constants = definition.const_axes
+    for spec, value in zip(definition.inputs.values(), values, strict=True):
+        if isinstance(value, torch.Tensor) and spec.shape:
+            with contextlib.suppress(ValueError):  # a dtype that torch lacks constrains nothing
+                if value.dtype != torch_dtype(spec.dtype):
+                    found.setdefault("dtype", str(value.dtype).removeprefix("torch."))
+            for axis, size in zip(spec.shape, value.shape, strict=True):
+                if constants.get(axis, size) != size:
+                    found[axis] = size
+    return found
+
+
+def _identity(definition: Definition, values: tuple[Any, ...], axes: Mapping[str, int]) -> bytes:
+    given = [value is not None for value in values]
+    facts = [definition.name, axes, differences(definition, values), given]
+    return orjson.dumps(facts, option=orjson.OPT_SORT_KEYS)

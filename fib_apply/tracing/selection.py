@@ -1,0 +1,90 @@
+"""Runs the filter policies of a tracing config, for all threads."""
+
+import itertools
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+
+from fib_apply.log import warn_once
+from fib_apply.tracing.policy import FilterPolicy, KeepAllPolicy, KeepFirstKPolicy, WorkloadEntry
+
+if TYPE_CHECKING:
+    from fib_apply.tracing.config import TracingConfigRegistry
+
+MOST_BYTES_DUMPED = 1 << 30  # a KV cache may be 100 GB
+
+
+@dataclass
+class Entry(WorkloadEntry):
+    """An entry that knows how it is written."""
+
+    write: Callable[[WorkloadEntry], None] | None = None
+
+
+class Selection:
+    """Without configs, it keeps every entry and saves no more inputs than a workload needs."""
+
+    def __init__(self, configs: "TracingConfigRegistry | None") -> None:
+        self.configs = configs
+        self._policies: dict[str, FilterPolicy] = {}
+        self._order = itertools.count()
+        self._lock = threading.RLock()  # a signal's handler may flush
+
+    def traces(self, name: str) -> bool:
+        return self.configs is None or self.configs.get(name) is not None
+
+    def has_room(self, name: str, axes: Mapping[str, int]) -> bool:
+        """False if such an entry would be dropped, so that nothing need be copied for it."""
+        with self._lock:
+            policy = self._policy(name)
+            return not _built_in(policy) or policy.has_room(axes)
+
+    def chosen_inputs(self, name: str, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """The tensors that the dump policy asks for."""
+        config = self.configs.get(name) if self.configs else None
+        asked = config.get_inputs_to_dump([*inputs], [*inputs.values()]) if config else {}
+        tensors = {key: value for key, value in asked.items() if isinstance(value, torch.Tensor)}
+        for key in [key for key, value in tensors.items() if value.nbytes > MOST_BYTES_DUMPED]:
+            warn_once(f"{key} of {name} is larger than 1 GiB, so it is not saved.")
+            del tensors[key]
+        return tensors
+
+    def submit(
+        self,
+        name: str,
+        axes: Mapping[str, int],
+        tensors: Mapping[str, torch.Tensor],
+        write: Callable[[WorkloadEntry], None],
+    ) -> None:
+        with self._lock:
+            entry = Entry(name, {**axes}, {**tensors}, next(self._order), write=write)
+            self._policy(name).submit(entry)
+
+    def names(self) -> list[str]:
+        return list(self._policies)
+
+    def take(self, name: str, flushing: bool) -> list[WorkloadEntry]:
+        """The entries to write now. A user's policy may change its mind until it is drained."""
+        with self._lock:
+            policy = self._policies[name]
+            if flushing:
+                return list(policy.drain())
+            return policy.take() if _built_in(policy) else []
+
+    def _policy(self, name: str) -> FilterPolicy:
+        if name not in self._policies:
+            config = self.configs.get(name) if self.configs else None
+            self._policies[name] = config.create_filter_policy() if config else KeepAllPolicy()
+        return self._policies[name]
+
+
+def on_host(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Copies, for which the caller waits."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+def _built_in(policy: FilterPolicy) -> TypeGuard[KeepFirstKPolicy]:
+    return type(policy).__module__ == KeepFirstKPolicy.__module__
