@@ -25,6 +25,7 @@ from fib_apply.log import warn_once
 LEAST_NOISE = 0.01
 MOST_LOSS = 0.03  # however noisy a measurement, a greater shortfall is a loss
 REFERENCE = Form("apply", (), "reference")
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Clock(pydantic.BaseModel):
@@ -77,7 +78,7 @@ class Evidence(pydantic.BaseModel):
 class Finding(NamedTuple):
     solution: str
     evidence: Evidence
-    trace: Mapping[str, Any] = {}  # for `apply`: the whole line, with its axes, errors and speedup
+    trace: Mapping[str, Any] = {}  # the whole line, with its axes, errors and speedup
 
 
 def definition_digest(definition: Definition) -> str:
@@ -119,13 +120,29 @@ def version_key(libs: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def current_findings(root: Path, gpu_model: str, for_apply: bool = False) -> Iterator[Finding]:
-    """The evidence under `root` that was measured on this GPU model with these versions.
+def finding_of(trace: Mapping[str, Any], gpu_model: str, for_apply: bool = False) -> Finding | None:
+    """A trace's evidence, if it was measured on this GPU model with these versions.
 
     `for_apply` is for the function `apply`, which needs no flashinfer. It gets the evidence of both
     kinds that names a definition's digest, whatever flashinfer's version, loosened or not.
+    A trace that cannot be read raises one of UNREADABLE.
     """
+    evaluation = trace["evaluation"]
+    if "fib_apply" not in evaluation:
+        return None
+    evidence = Evidence.model_validate(evaluation["fib_apply"])
+    libs = version_key(evaluation["environment"]["libs"])
+    if for_apply:
+        libs.pop("flashinfer", None)
     versions = version_key(toolchain_versions() if for_apply else installed_versions())
+    if libs != versions or evidence.gpu != gpu_model or (for_apply and not evidence.definition):
+        return None
+    if evaluation["status"] != "PASSED" or (evidence.loosened and not for_apply):
+        evidence.device = evidence.host = None
+    return Finding(trace["solution"], evidence, trace)
+
+
+def current_findings(root: Path, gpu_model: str, for_apply: bool = False) -> Iterator[Finding]:
     model = orjson.dumps(gpu_model)
     for folder in ("evidence", "traces"):
         for path in sorted((root / folder).rglob("*.jsonl")):
@@ -133,24 +150,13 @@ def current_findings(root: Path, gpu_model: str, for_apply: bool = False) -> Ite
                 if model not in line:  # most lines of a large dataset are spared parsing
                     continue
                 try:
-                    trace = orjson.loads(line)
-                    evaluation = trace["evaluation"]
-                    if "fib_apply" not in evaluation:
-                        continue
-                    evidence = Evidence.model_validate(evaluation["fib_apply"])
-                    libs = version_key(evaluation["environment"]["libs"])
-                    if for_apply:
-                        libs.pop("flashinfer", None)
-                    current = libs == versions and bool(evidence.definition or not for_apply)
-                    if evaluation["status"] != "PASSED" or (evidence.loosened and not for_apply):
-                        evidence.device = evidence.host = None
-                    finding = Finding(trace["solution"], evidence, trace if for_apply else {})
-                except (ValueError, LookupError, TypeError, AttributeError):
+                    finding = finding_of(orjson.loads(line), gpu_model, for_apply)
+                except UNREADABLE:
                     warn_once(
                         f"{path}:{number} is not readable evidence, so it is ignored. "
                         "`fib-apply run` measures again.",
                         cause=str(path),
                     )
                     continue
-                if current and evidence.gpu == gpu_model:
+                if finding:
                     yield finding
