@@ -9,16 +9,13 @@ from fib_apply.data.definition import Definition, syntax_tree
 from fib_apply.data.solution import (
     DEVICE_SUFFIXES,
     HOST_SUFFIXES,
+    Solution,
     SourceFile,
-    SupportedBindings,
     SupportedLanguages,
 )
 
 _SUFFIXES = (".py", *HOST_SUFFIXES, *DEVICE_SUFFIXES, ".h", ".hpp", ".cuh")
-_EXPORTS = {
-    SupportedBindings.TORCH: re.compile(r'\.\s*def\s*\(\s*"(\w+)"'),
-    SupportedBindings.TVM_FFI: re.compile(r"\bTVM_FFI_DLL_EXPORT_TYPED_FUNC\s*\(\s*(\w+)"),
-}
+_EXPORT = re.compile(r'(?:\.\s*def\s*\(\s*"|\bTVM_FFI_DLL_EXPORT_TYPED_FUNC\s*\(\s*)(\w+)')
 
 
 def sources_in(folder: Path) -> list[Path]:
@@ -78,7 +75,7 @@ def entry_point_of(sources: Sequence[SourceFile], language: SupportedLanguages) 
     found = []
     for source in sources:
         if language.compiled:
-            names = [name for each in _EXPORTS.values() for name in each.findall(source.content)]
+            names = _EXPORT.findall(source.content)
         elif source.path.endswith(".py"):
             functions = functions_of(source).items()
             names = [n for n, f in functions if n == "run" or not (f.decorator_list or n[0] == "_")]
@@ -94,16 +91,43 @@ def entry_point_of(sources: Sequence[SourceFile], language: SupportedLanguages) 
     return entries[0]
 
 
-def takes_outputs(function: ast.FunctionDef, definition: Definition) -> bool:
-    """Whether it must be passed the outputs too. Raises ValueError if it fits neither style."""
+def takes_outputs(solution: Solution, definition: Definition) -> bool:
+    """Whether its entry point must be passed the outputs, as far as its source tells.
+
+    Raises ValueError if a Python source does not parse, or the entry point fits neither style.
+    """
+    symbol, stated = solution.get_entry_symbol(), solution.spec.destination_passing_style
+    if solution.spec.language.compiled:
+        return stated and not _returns_tensors(solution.sources, symbol)
+    functions = {s.path: functions_of(s) for s in solution.sources if s.path.endswith(".py")}
+    entry = solution.get_entry_source()
+    assert entry is not None
+    function = functions.get(entry.path, {}).get(symbol)
+    if function is None:
+        if not re.search(rf"\b{re.escape(symbol)}\b|import \*", entry.content):
+            raise ValueError(f"{entry.path} has no function named {symbol}")
+        return stated  # it is imported or assigned
     parameters = function.args
     names = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
     required, inputs = len(names) - len(parameters.defaults), len(definition.inputs)
-    if parameters.vararg or inputs < required <= inputs + len(definition.outputs) <= len(names):
-        return True
+    both = inputs + len(definition.outputs)
+    if parameters.vararg:
+        return not _returns_value(function)
     if required <= inputs <= len(names):
-        return False
+        return both <= len(names) and not _returns_value(function)
+    if required <= both <= len(names):
+        return True
     raise ValueError(
-        f"{function.name} takes ({', '.join(names)}), but {definition.name} passes "
+        f"{symbol} takes ({', '.join(names)}), but {definition.name} passes "
         f"({', '.join(definition.inputs)}), and then perhaps ({', '.join(definition.outputs)})"
     )
+
+
+def _returns_value(function: ast.FunctionDef) -> bool:
+    return any(isinstance(node, ast.Return) and node.value for node in ast.walk(function))
+
+
+def _returns_tensors(sources: Sequence[SourceFile], symbol: str) -> bool:
+    text = "\n".join(source.content for source in sources)
+    exported = re.search(rf'[("]\s*{re.escape(symbol)}"?\s*,\s*&?(?:\w+::)*(\w+)', text)
+    return bool(exported and re.search(rf"Tensor[\s>]+{exported[1]}\s*\(", text))

@@ -59,7 +59,7 @@ class NamedRecords(Generic[NamedT]):
             try:
                 record = self._read(path)
             except (OSError, ValueError) as error:
-                problems.append(Problem(path, 1, _describe(error)))
+                problems.append(Problem(path, 1, describe(error)))
                 continue
             first, _ = found.setdefault(record.name, (path, record))
             if first != path:
@@ -83,9 +83,16 @@ def read_traces(folder: Path, problems: list[Problem]) -> Iterator[tuple[Path, i
                 try:
                     yield path, number, _parse_trace(line, known_inputs)
                 except ValueError as error:
-                    problems.append(Problem(path, number, _describe(error)))
+                    problems.append(Problem(path, number, describe(error)))
         except OSError as error:
-            problems.append(Problem(path, 1, _describe(error)))
+            problems.append(Problem(path, 1, describe(error)))
+
+
+def misfiled(trace: Trace, folder: str) -> str | None:
+    if trace.is_workload_trace() == (folder == "workloads"):
+        return None
+    kind = "a workload without a result" if trace.is_workload_trace() else "a solution's result"
+    return f"{kind} does not belong in {folder}/"
 
 
 @contextmanager
@@ -120,7 +127,7 @@ def find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[str]:
 
     def report(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
-            problems.append(Problem(Path(error.filename), 1, _describe(error)))
+            problems.append(Problem(Path(error.filename), 1, describe(error)))
 
     files = []
     for parent, _, names in os.walk(folder, onerror=report):
@@ -132,7 +139,7 @@ def find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[str]:
     return sorted(files, key=lambda path: path.split(os.sep))
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     if isinstance(error, OSError):
         return error.strerror or str(error)
     if not isinstance(error, ValidationError):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fib_apply.data import files, runnable
 from fib_apply.data.definition import Definition
-from fib_apply.data.reader import NamedRecords, Problem, collector_paused, read_traces
+from fib_apply.data.reader import NamedRecords, Problem, collector_paused, misfiled, read_traces
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Performance, Trace
 from fib_apply.data.workload import Workload
@@ -193,7 +193,12 @@ class TraceSet:
         self._append("evidence", traces)
 
     def add_workload_blob_tensor(
-        self, def_name: str, workload_uuid: str, tensors: Mapping[str, torch.Tensor], *, replace: bool = False
+        self,
+        def_name: str,
+        workload_uuid: str,
+        tensors: Mapping[str, torch.Tensor],
+        *,
+        replace: bool = False,
     ) -> str:
         """Save a workload's tensors, and return the blob's path relative to the root."""
         import safetensors.torch
@@ -259,7 +264,7 @@ class TraceSet:
             self._remember_solution(solution)
         for folder in ("workloads", "traces", "evidence"):
             for path, line, trace in read_traces(self._folder / folder, problems):
-                if cause := _misfiled(trace, folder):
+                if cause := misfiled(trace, folder):
                     problems.append(Problem(path, line, cause, loaded=True))
                 self._remember_trace(trace)
 
@@ -271,7 +276,7 @@ class TraceSet:
         batches: dict[tuple[str, str], list[Trace]] = {}
         for trace in traces:
             op_type = self._definition(trace.definition).op_type
-            if cause := _misfiled(trace, folder):
+            if cause := misfiled(trace, folder):
                 raise ValueError(cause)
             batches.setdefault((op_type, trace.definition), []).append(trace)
         for (op_type, name), batch in batches.items():
@@ -293,13 +298,6 @@ def _within(trace: Trace, atol: float | None, rtol: float | None) -> bool:
 
 def _timings(trace: Trace) -> Performance:
     return (trace.evaluation.performance if trace.evaluation else None) or Performance()
-
-
-def _misfiled(trace: Trace, folder: str) -> str | None:
-    if trace.is_workload_trace() == (folder == "workloads"):
-        return None
-    kind = "a workload without a result" if trace.is_workload_trace() else "a solution's result"
-    return f"{kind} does not belong in {folder}/"
 
 
 def _refuse_other(existing: Solution | None, solution: Solution) -> None:

@@ -1,0 +1,42 @@
+"""Finding the dataset or the definition that a command is given."""
+
+import argparse
+import difflib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fib_apply import settings
+from fib_apply.errors import UserError
+
+if TYPE_CHECKING:
+    from fib_apply.data import Definition
+
+
+def add_local(parser: argparse.ArgumentParser, repeatable: bool) -> None:
+    parser.add_argument(
+        "--local",
+        metavar="PATH",
+        action="append" if repeatable else "store",
+        help="a dataset (default: FIB_DATASET_PATH)",
+    )
+
+
+def existing_roots(paths: list[str] | None) -> list[Path]:
+    roots = [settings.dataset_path(path) for path in paths or [""]]
+    for root in roots:
+        folders = ("definitions", "solutions", "workloads", "traces", "evidence")
+        if not any((root / folder).is_dir() for folder in folders):
+            raise UserError(f"{root} is not a dataset: it has none of {'/, '.join(folders)}/")
+    return roots
+
+
+def find_definition(root: Path, name: str) -> "Definition":
+    """In the dataset, or else among the shipped ones."""
+    from fib_apply.data import read_definitions
+
+    known = read_definitions(settings.SHIPPED_DATASET) | read_definitions(root)
+    if name not in known:
+        close = " or ".join(difflib.get_close_matches(name.lower(), known))
+        hint = f"Did you mean {close}?" if close else "`fib-apply validate` lists unreadable ones."
+        raise UserError(f"{root} has no definition named {name!r}. {hint}")
+    return known[name]

@@ -1,0 +1,135 @@
+"""Merges datasets into a folder. Merging again adds only what is new."""
+
+import filecmp
+import hashlib
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import orjson
+
+from fib_apply.data import files
+from fib_apply.data.definition import Definition
+from fib_apply.data.reader import NamedRecords, NamedT, Problem, collector_paused, read_traces
+from fib_apply.data.solution import Solution
+from fib_apply.data.trace import Trace
+from fib_apply.data.trace_set import TraceSet
+from fib_apply.data.workload import CALL_FIELD, SafetensorsInput
+
+
+class Merge:
+    """A conflict between names raises ValueError before anything is written."""
+
+    def __init__(self, roots: Sequence[Path], output: Path) -> None:
+        self.skipped: list[Problem] = []
+        self._output, self._dataset = output, TraceSet(output)
+        self._blobs: dict[tuple[Path, str], str] = {}
+        roots = list(dict.fromkeys(root.resolve() for root in (output, *roots)))
+        definitions = self._named(Definition, roots, "definitions")
+        solutions = self._named(Solution, roots, "solutions")
+        output.mkdir(parents=True, exist_ok=True)
+        with files.locked(output), collector_paused():
+            for path, definition in definitions:
+                try:
+                    self._dataset.add_definition(definition)
+                except ValueError as error:
+                    self.skipped.append(Problem(path, 1, str(error)))
+            for path, solution in solutions:
+                try:
+                    self._dataset.add_solution(solution)
+                except ValueError as error:
+                    self.skipped.append(Problem(path, 1, str(error)))
+            seen: set[Hashable] = set()
+            for root in roots:
+                self._add_lines(root, seen, is_output=root == roots[0])
+                self._add_counts(root)
+
+    def _named(
+        self, kind: type[NamedT], roots: Sequence[Path], folder: str
+    ) -> list[tuple[Path, NamedT]]:
+        merged: dict[str, tuple[Path, NamedT]] = {}
+        for root in roots:
+            for name, (path, record) in (
+                NamedRecords(kind).scan(root / folder, self.skipped).items()
+            ):
+                first_path, first = merged.setdefault(name, (path, record))
+                if _meaning(first) != _meaning(record):
+                    raise ValueError(f"{first_path} and {path} differ, yet are both {name!r}")
+                extra = {**(record.model_extra or {}), **(first.model_extra or {})}
+                merged[name] = first_path, first.model_copy(update=extra)
+        return list(merged.values())
+
+    def _add_lines(self, root: Path, seen: set[Hashable], is_output: bool) -> None:
+        lines = defaultdict(list)
+        for folder in ("workloads", "traces", "evidence"):
+            for _, _, trace in read_traces(root / folder, self.skipped):
+                workload = trace.workload
+                # Tracing names a workload after its size, so one uuid means one kind of call.
+                traced = workload.fib_apply or CALL_FIELD in (workload.model_extra or {})
+                name = traced and trace.is_workload_trace() and (trace.definition, workload.uuid)
+                if name in seen:
+                    continue
+                if not is_output:
+                    self._bring_blobs(root, trace)
+                line = files.dump(trace)
+                if (identity := name or hashlib.sha256(line).digest()) not in seen:
+                    seen.add(identity)
+                    results = "evidence" if folder == "evidence" else "traces"
+                    target = "workloads" if trace.is_workload_trace() else results
+                    lines[target, trace.definition].append(line)
+        for (folder, definition), new in () if is_output else lines.items():
+            known = self._dataset.definitions.get(definition)
+            op_type = known.op_type if known else "unknown"
+            files.append_lines(
+                files.record_path(self._output, folder, op_type, definition, ".jsonl"), new
+            )
+
+    def _bring_blobs(self, root: Path, trace: Trace) -> None:
+        inputs = trace.workload.inputs
+        for name, spec in inputs.items():
+            if isinstance(spec, SafetensorsInput):
+                if (root, spec.path) not in self._blobs:
+                    self._blobs[root, spec.path] = self._copy(root, spec.path)
+                inputs[name] = spec.model_copy(update={"path": self._blobs[root, spec.path]})
+
+    def _copy(self, root: Path, relative: str) -> str:
+        """Returns the copy's path. A blob that cannot be had stays absent."""
+        try:
+            source = files.path_inside(root, relative)
+        except ValueError:
+            return relative
+        if not source.is_file():
+            return relative
+        target = self._output / relative
+        usual = os.path.normpath(relative).startswith("blob/")
+        if not usual or (target.exists() and not filecmp.cmp(source, target, shallow=False)):
+            relative = f"blob/{hashlib.sha256(source.read_bytes()).hexdigest()}.safetensors"
+        target = files.path_inside(self._output, relative)
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copyfile(source, target.with_suffix(".tmp")), target)
+        return relative
+
+    def _add_counts(self, root: Path) -> None:
+        """The greater of two counts is kept, since the datasets may share a history."""
+        for path in sorted((root / "counts").rglob("*.json")):
+            target = files.path_inside(self._output, path.relative_to(root))
+            try:
+                merged = orjson.loads(files.read_document(target)) if target.exists() else {}
+                for uuid, counts in orjson.loads(files.read_document(path)).items():
+                    known = merged.setdefault(uuid, {})
+                    known |= {kind: max(n, known.get(kind, 0)) for kind, n in counts.items()}
+            except (ValueError, AttributeError, TypeError) as error:
+                self.skipped.append(Problem(path, 1, str(error)))
+            else:
+                files.write_atomic(target, orjson.dumps(merged))
+
+
+def _meaning(record: Definition | Solution) -> object:
+    if isinstance(record, Solution):
+        return record.hash()
+    tensors = [*record.inputs.items(), *record.outputs.items()]
+    specs = [(name, spec.shape, spec.dtype) for name, spec in tensors]
+    return record.const_axes, specs, record.reference.splitlines()

@@ -1,0 +1,151 @@
+"""A dataset's stored results, as tables."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from rich import box
+from rich.table import Column, Table
+
+from fib_apply.data import Trace, TraceSet
+from fib_apply.dispatch.evidence import REFERENCE, Evidence
+from fib_apply.report.reach import Reach
+from fib_apply.report.standing import CURRENT, IMPORTED, STALE, Judge
+from fib_apply.report.terminal import plain_console
+
+
+class Setting(NamedTuple):
+    """Results are compared only within one of these."""
+
+    standing: str
+    hardware: str
+    call: str
+    op: str
+
+
+@dataclass
+class Showing:
+    """How one solution did in a setting. For each workload, its latest and then best result."""
+
+    solution: str
+    results: dict[str, tuple[Trace, Evidence | None]] = field(default_factory=dict)
+
+    def add(self, trace: Trace, evidence: Evidence | None) -> None:
+        both = [self.results.get(trace.workload.uuid, (trace, evidence)), (trace, evidence)]
+        self.results[trace.workload.uuid] = max(
+            both, key=lambda each: (each[1].sweep if each[1] else "", _speedup(each[0]))
+        )
+
+    @property
+    def passed(self) -> int:
+        return sum(trace.is_successful() for trace, _ in self.results.values())
+
+    @property
+    def speedups(self) -> list[float]:
+        return [ratio for trace, _ in self.results.values() if (ratio := _speedup(trace))]
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        return [evidence for _, evidence in self.results.values() if evidence]
+
+    @property
+    def against_flashinfer(self) -> list[float]:
+        return [
+            each.device.ratio for each in self.evidence if each.device and each.form != REFERENCE
+        ]
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        ratios = self.against_flashinfer or self.speedups
+        return self.passed == len(self.results), geometric_mean(ratios) if ratios else 0
+
+
+def print_summary(dataset: TraceSet) -> None:
+    judge, totals = Judge(dataset), Counter[str]()
+    kinds = ("workloads", "solutions", "traces", "passed", CURRENT, STALE, IMPORTED)
+    table = _table(dataset, ["Definition"], [kind.capitalize() for kind in kinds])
+    for name in sorted({*dataset.workloads, *dataset.solutions, *dataset.traces}):
+        traces = dataset.traces.get(name, [])
+        counts = Counter(judge.judge(trace)[0].partition(":")[0] for trace in traces)
+        counts.update(
+            workloads=len(dataset.workloads.get(name, ())),
+            solutions=len(dataset.solutions.get(name, ())),
+            traces=len(traces),
+            passed=sum(trace.is_successful() for trace in traces),
+        )
+        table.add_row(name, *(str(counts[kind]) for kind in kinds))
+        totals += counts
+    table.add_section()
+    table.add_row(f"{len(dataset.definitions)} definitions", *(str(totals[k]) for k in kinds))
+    console = plain_console()
+    console.print(table)
+    if totals[STALE] or totals[IMPORTED]:
+        console.print(_ONLY_CURRENT, soft_wrap=True)
+
+
+def print_best(dataset: TraceSet) -> None:
+    judge, reach, console = Judge(dataset), Reach(dataset), plain_console()
+    words = ["Definition", "Call", "Solution", "Hardware", "Evidence"]
+    table = _table(dataset, words, ["Passed", "Against reference", "Against flashinfer"])
+    table.caption = "Their device time over the solution's: geometric mean (least-greatest)"
+    notes = []
+    for name, traces in sorted(dataset.traces.items()):
+        winners = list(_winners(traces, judge))
+        if not winners:
+            notes.append(f"No solution of {name} has passed.")
+        for setting, best in winners:
+            op = best.evidence[0].op if best.evidence else {}
+            definition = dataset.definitions.get(name)
+            reason = reach.why_not(definition, op) if definition else None
+            marks = [setting.standing, *["unreachable"] * bool(reason)]
+            marks += ["loosened"] * any(each.loosened for each in best.evidence)
+            table.add_row(
+                *(name, setting.call, best.solution, setting.hardware, ", ".join(marks)),
+                f"{best.passed}/{len(best.results)}",
+                *map(_ratios, (best.speedups, best.against_flashinfer)),
+            )
+            if reason:
+                notes.append(f"No traced call can reach {best.solution} on {name}: {reason}.")
+        notes += [_ONLY_CURRENT] * any(setting.standing != CURRENT for setting, _ in winners)
+    console.print(table if table.rows else f"{dataset.root} has no passing results.")
+    for note in sorted(set(notes), key=lambda note: (note == _ONLY_CURRENT, note)):
+        console.print(note, soft_wrap=True)
+
+
+_ONLY_CURRENT = "Apply acts only on current evidence. `fib-apply run` measures the rest here."
+
+
+def _winners(traces: Iterable[Trace], judge: Judge) -> Iterator[tuple[Setting, Showing]]:
+    settings: dict[Setting, dict[str, Showing]] = defaultdict(dict)
+    for trace in traces:
+        if trace.evaluation and trace.solution:
+            standing, ours = judge.judge(trace)
+            call = " ".join([ours.form.backend, *ours.form.flags]) if ours else ""
+            hardware = trace.evaluation.environment.hardware
+            showings = settings[Setting(standing, hardware, call, repr(ours and ours.op))]
+            showings.setdefault(trace.solution, Showing(trace.solution)).add(trace, ours)
+    measured_again = {setting[1:] for setting in settings if setting.standing == CURRENT}
+    for setting, showings in sorted(settings.items()):
+        passing = [showing for showing in showings.values() if showing.passed]
+        if passing and (setting.standing == CURRENT or setting[1:] not in measured_again):
+            yield setting, max(passing, key=lambda showing: showing.rank)
+
+
+def _table(dataset: TraceSet, words: Sequence[str], figures: Sequence[str]) -> Table:
+    return Table(
+        *(Column(heading, overflow="fold") for heading in words),
+        *(Column(heading, justify="right") for heading in figures),
+        title=str(dataset.root),
+        box=box.SIMPLE_HEAD,
+    )
+
+
+def _speedup(trace: Trace) -> float:
+    performance = trace.evaluation and trace.evaluation.performance
+    return performance.speedup_factor if performance else 0
+
+
+def _ratios(ratios: Sequence[float]) -> str:
+    return f"{geometric_mean(ratios):.3g}x ({min(ratios):.3g}-{max(ratios):.3g})" if ratios else ""

@@ -1,0 +1,126 @@
+"""`report summary`, `best` and `merge`."""
+
+import re
+
+import pytest
+import torch
+
+from fib_apply import apply, enable_apply, enable_tracing
+from fib_apply.cli import main
+from fib_apply.data import Definition, Trace, TraceSet
+from fib_apply.dispatch.evidence import installed_versions
+from fib_apply.ops.rmsnorm import RMSNorm
+from tests.records import SCALE, imported, marked, measured, ones, solution, store
+from tests.substitution import normal
+
+FIRST, SECOND = marked(1), marked(2)
+
+
+@pytest.fixture
+def report(capsys):
+    """The output, with single spaces."""
+
+    def run(*arguments):
+        assert main(["report", *map(str, arguments)]) == 0
+        return re.sub(" +", " ", capsys.readouterr().out)
+
+    return run
+
+
+def merge(output, *roots):
+    return main(["report", "merge", "--output", str(output), *(f"--local={r}" for r in roots)])
+
+
+def contents(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def test_summary_of_the_public_dataset(report, corpus):
+    assert "156 definitions 680 0 294 78 0 0 294" in report("summary", "--local", corpus / "public")
+
+
+def test_current_stale_and_imported_results_are_told_apart(report, dataset_path):
+    traces = [measured(FIRST, 2, 2), measured(FIRST, 8, 8), measured(SECOND, 2, 3)]
+    elsewhere = measured(SECOND, 2, 50, gpu="another")
+    elsewhere.evaluation.environment.hardware = "that"
+    store(dataset_path, [FIRST, SECOND], [*traces, elsewhere, imported(measured(SECOND, 2, 90))])
+    assert "scale_w4 0 2 5 5 3 1 1" in report("summary")
+    best = report("best")
+    assert "adds_1 this current 2/2 4x (2-8)" in best
+    assert "adds_2 that stale: another GPU 1/1 50x" in best
+    assert "adds_2 this imported 1/1 90x" in best
+
+
+def test_an_edited_solution_is_stale(report, dataset_path):
+    store(dataset_path, [solution(FIRST.name, "run = None")], [measured(FIRST, 2)])
+    assert "stale: the solution has changed" in report("best")
+
+
+def test_both_ratios_are_shown_and_an_unreachable_winner_is_marked(
+    report, dataset_path, flashinfer
+):
+    op = RMSNorm("bfloat16", 64, 1e-6)
+    definition = Definition.model_validate(op.definition())
+    mine = solution("mine", "run = None", definition)
+    facts = {"op": op.constants, "form": ["rmsnorm", [], "cuda"], "libs": installed_versions()}
+    trace = measured(mine, {"batch_size": 2}, 1.5, definition, **facts)
+    trace.evaluation.performance.speedup_factor = 12
+    store(dataset_path, [mine], [trace], definition)
+    assert "mine this current 1/1 12x (12-12) 1.5x (1.5-1.5)" in report("best")
+    with enable_tracing():
+        flashinfer.rmsnorm(normal(2, 64), normal(64), 1e-5)
+    assert "reach mine on rmsnorm_h64: eps is 1e-06, and traced calls have 1e-05" in report("best")
+    with enable_tracing():
+        flashinfer.rmsnorm(normal(2, 64), normal(64), 1e-6)
+    assert "reach" not in report("best")
+
+
+def test_a_winner_in_another_dtype_than_the_calls_is_marked(report, dataset_path):
+    store(dataset_path, [FIRST], [measured(FIRST, 2)])
+    with enable_tracing():
+        apply("scale_w4", args=(ones(2, dtype=torch.bfloat16), 3), fallback=torch.mul)
+    best = report("best")
+    assert "current, unreachable" in best
+    assert "dtype is float32, and traced calls have bfloat16" in best
+
+
+def test_the_public_dataset_survives_a_merge_with_itself(corpus, tmp_path):
+    public, output = corpus / "public", tmp_path / "merged"
+    assert merge(output, public) == 0
+    once = contents(output)
+    assert merge(output, public, output) == 0
+    assert contents(output) == once
+    assert TraceSet.from_path(output).to_dict() == TraceSet.from_path(public).to_dict()
+    assert len(list(output.rglob("*.safetensors"))) == 17 + 85
+    peer = pytest.importorskip("flashinfer_bench.data").TraceSet.from_path(str(output))
+    assert (len(peer.definitions), peer.summary()["total"]) == (156, 294)
+
+
+def test_unknown_fields_evidence_and_clashing_blobs_survive(tmp_path, dataset_path):
+    roots = [tmp_path / "a", tmp_path / "b"]
+    for number, (root, winner) in enumerate(zip(roots, (FIRST, SECOND), strict=True)):
+        definition = SCALE.model_copy(update={f"from_{root.name}": number})
+        dataset = store(root, [winner.model_copy(update={"licence": "MIT"})], [], definition)
+        dataset.add_evidence([measured(winner, number + 1)])
+        blob = dataset.add_workload_blob_tensor(SCALE.name, "u", {"x": torch.tensor([number])})
+        x = {"type": "safetensors", "path": blob, "tensor_key": "x", "note": root.name}
+        workload = {"uuid": "u", "axes": {"rows": 1}, "inputs": {"x": x}}
+        dataset.add_workload_traces([Trace(definition=SCALE.name, workload=workload, by="me")])
+    assert merge(dataset_path, *roots) == 0
+    merged = TraceSet.from_path()
+    assert merged.definitions[SCALE.name].model_extra == {"from_a": 0, "from_b": 1}
+    assert merged.get_solution(SECOND.name).licence == "MIT"
+    specs = [(trace.by, trace.workload.inputs["x"]) for trace in merged.workloads[SCALE.name]]
+    values = [(by, x.note, merged.get_workload_blob_tensor(x.path)["x"].item()) for by, x in specs]
+    assert values == [("me", "a", 0), ("me", "b", 1)]
+    assert not (dataset_path / "traces").exists()
+    with enable_apply():
+        assert [apply(SCALE.name, args=(ones(rows), 0)).max() for rows in (1, 2)] == [1, 2]
+
+
+def test_one_name_for_two_things_stops_a_merge_before_it_writes(tmp_path, capsys):
+    store(tmp_path / "a", [FIRST])
+    store(tmp_path / "b", [solution(FIRST.name, "run = None")])
+    assert merge(tmp_path / "merged", tmp_path / "a", tmp_path / "b") == 1
+    assert "differ, yet are both 'adds_1'" in capsys.readouterr().err
+    assert not (tmp_path / "merged").exists()
