@@ -6,7 +6,12 @@ from pathlib import Path
 from fib_apply.data import BuildSpec, Solution, files
 from fib_apply.data.packing import read_sources, sources_in
 
-__all__ = ["FFI_PROMPT", "FFI_PROMPT_SIMPLE", "extract_solution_to_files", "pack_solution_from_files"]
+__all__ = [
+    "FFI_PROMPT",
+    "FFI_PROMPT_SIMPLE",
+    "extract_solution_to_files",
+    "pack_solution_from_files",
+]
 
 FFI_PROMPT_SIMPLE = """\
 Bind the kernel with tvm-ffi. Write a C++ function that takes the definition's inputs and then its
@@ -45,7 +50,7 @@ void scale(tvm::ffi::TensorView x, double factor, tvm::ffi::TensorView y) {
   DLDevice device = x.device();
   auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(device.device_type, device.device_id));
   scale_kernel<<<(x.numel() + 255) / 256, 256, 0, stream>>>(
-      static_cast<const float*>(x.data_ptr()), factor, static_cast<float*>(y.data_ptr()), x.numel());
+      (const float*)x.data_ptr(), factor, (float*)y.data_ptr(), x.numel());
 }
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, scale);

@@ -19,7 +19,7 @@ class Stats(Counts):
 
 
 def stats() -> Stats:
-    """This process's calls so far, in all and for each adapter. `apply`, once called, counts as one.
+    """This process's calls so far, in all and for each adapter. `apply` counts as one.
 
     A hit was substituted. A miss had no winning solution. A declined call could not be
     substituted, for the reason under which it is counted. Replays of a graph are not calls.

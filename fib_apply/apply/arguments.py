@@ -1,6 +1,6 @@
 """A call's arguments, held against its definition."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from fib_apply.errors import Declined
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def key_of(values: Sequence[Any]) -> Hashable:
+def key_of(values: Sequence[Any]) -> tuple[Any, ...]:
     """All that `check` looks at, in about half a microsecond a tensor."""
     return tuple(
         [

@@ -35,7 +35,9 @@ class ApplyConfig(BaseModel):
         """Whether the errors in a trace's `correctness` are within the limits."""
         limits = {"max_absolute_error": self.max_atol, "max_relative_error": self.max_rtol}
         errors = correctness or {}
-        return all(not limit or float(errors.get(name, 0)) <= limit for name, limit in limits.items())
+        return all(
+            not limit or float(errors.get(name, 0)) <= limit for name, limit in limits.items()
+        )
 
     def built_ahead(self, winners: Sequence[T]) -> Sequence[T]:
         return winners[: math.ceil(len(winners) * self.aot_ratio)]

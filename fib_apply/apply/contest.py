@@ -69,7 +69,9 @@ class Contest:
         if supports or self._config.on_miss_policy != "use_def_best":
             return _fastest(supports, captured, margin)
         for entrant in self.winners(margin):
-            if all(each.device and (each.capturable or not captured) for each in entrant.everything):
+            if all(
+                each.device and (each.capturable or not captured) for each in entrant.everything
+            ):
                 return entrant
         return None
 

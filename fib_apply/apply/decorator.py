@@ -54,7 +54,10 @@ def apply(
 
 
 def _call(
-    name: Name, args: tuple[Any, ...], kwargs: Mapping[str, Any], fallback: Callable[..., Any] | None
+    name: Name,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    fallback: Callable[..., Any] | None,
 ) -> Any:
     applying, tracing = ApplyRuntime._stack, TracingRuntime._stack
     if applying or tracing:

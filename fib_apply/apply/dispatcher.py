@@ -138,7 +138,9 @@ class Dispatcher:
     def _contest(self, definition: Definition, config: ApplyConfig, device: int) -> Contest:
         gpu = hardware.identify(device)
         if gpu.model not in self._contests:
-            contest = self._contests[gpu.model] = Contest(definition, self._shelf, gpu.model, config)
+            contest = self._contests[gpu.model] = Contest(
+                definition, self._shelf, gpu.model, config
+            )
             if not contest.entrants:
                 warn_once(
                     f"there is no evidence for {self._name} on {gpu.name}, so its calls run "

@@ -6,7 +6,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fib_apply import settings
 from fib_apply.dispatch import switchboard
@@ -30,7 +30,7 @@ outcomes: Counter[str] = Counter()  # of this process's calls of `apply`: those,
 class ApplyRuntime(Switch):
     """Substitutes by the evidence in a `TraceSet`, or in the dataset at a path."""
 
-    _stack = switchboard.choosers
+    _stack: ClassVar[list[Any]] = switchboard.choosers
 
     def __init__(
         self,

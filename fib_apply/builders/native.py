@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from filelock import FileLock
+from torch.utils.dlpack import from_dlpack
 
 from fib_apply import hardware
 from fib_apply.builders import toolchain
@@ -26,8 +27,12 @@ from fib_apply.data import Solution, SupportedBindings
 from fib_apply.data.solution import DEVICE_SUFFIXES, HOST_SUFFIXES
 
 LANGUAGES = ("cpp", "cuda", "hip")
-_TARGET_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
-_TARGET_VARIABLES += ("TVM_FFI_CUDA_ARCH_LIST", "TVM_FFI_ROCM_ARCH_LIST")
+_TARGET_VARIABLES = (
+    "TORCH_CUDA_ARCH_LIST",
+    "PYTORCH_ROCM_ARCH",
+    "TVM_FFI_CUDA_ARCH_LIST",
+    "TVM_FFI_ROCM_ARCH_LIST",
+)
 
 
 def load(solution: Solution) -> Callable[..., Any]:
@@ -91,7 +96,7 @@ def _with_torch(name: str, paths: Sequence[Path], platform: str | None, **option
         _included(path, number, path.suffix) if names.count(path.name) > 1 else str(path)
         for number, path in enumerate(paths)
     ]
-    module: Any = cpp_extension.load(  # type: ignore[no-untyped-call]
+    module: Any = cpp_extension.load(
         name, sources, extra_cflags=["-O2"], with_cuda=bool(platform), **options
     )
     sys.modules[name] = module
@@ -141,7 +146,7 @@ def _tvm_ffi() -> Any:
 def _returning_torch(entry: Callable[..., Any], module: Any) -> Callable[..., Any]:
     def convert(value: Any) -> Any:
         if hasattr(value, "__dlpack__"):
-            return value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+            return value if isinstance(value, torch.Tensor) else from_dlpack(value)
         return [convert(each) for each in value] if isinstance(value, Sequence) else value
 
     def call(*arguments: Any, _keep_loaded: Any = module) -> Any:

@@ -14,7 +14,7 @@ import orjson
 from fib_apply.data import Definition, Solution, TraceSet, load_json_file
 from fib_apply.data.reader import NamedT
 from fib_apply.dispatch import index
-from fib_apply.dispatch.evidence import Finding, finding_of
+from fib_apply.dispatch.evidence import UNREADABLE, Finding, finding_of
 from fib_apply.log import warn_once
 
 
@@ -40,7 +40,7 @@ class Shelf(ABC):
                 finding = finding_of(trace, gpu_model, isinstance(subject, str))
                 if finding and wanted in index.keys_of(trace):
                     found.append(finding)
-            except (ValueError, LookupError, TypeError, AttributeError):
+            except UNREADABLE:
                 warn_once(
                     f"{place}:{number} is not readable evidence, so it is ignored. "
                     "`fib-apply run` measures again.",

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fib_apply.dispatch import switchboard
 from fib_apply.dispatch.switch import Switch
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class TracingRuntime(Switch):
     """Records calls in a `TraceSet`'s folder, or in the dataset at a path."""
 
-    _stack = switchboard.recorders
+    _stack: ClassVar[list[Any]] = switchboard.recorders
 
     def __init__(
         self,

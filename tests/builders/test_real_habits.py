@@ -1,0 +1,89 @@
+"""What real Python solutions do, beyond returning a value from one file."""
+
+import sys
+
+import pytest
+import torch
+
+from fib_apply.builders import BuildError, build
+from fib_apply.ops.rmsnorm import FusedAddRMSNorm
+from tests.records import SCALE, ones, solution
+from tests.substitution import normal
+
+DOUBLE = "def double(x):\n    return 2 * x\n"
+
+
+def run(sources, **spec):
+    (result,) = build(solution("habit", sources, **spec), SCALE.model_dump())(ones(2), 2)
+    return result.unique().item()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def run(*args, **kwargs):\n    x, factor = args[:2]\n    return x * factor\n",
+        "def run(*args):\n    args[2].copy_(args[0] * args[1])\n",
+        "def run(x, factor, device=None, *, block=8):\n    return x.to(device) * factor\n",
+        "def run(x, factor, y, block=8):\n    y.copy_(x * factor)\n    return 0\n",
+    ],
+)
+def test_the_calling_style_is_found_out(source):
+    assert run(source) == 2
+
+
+def test_parameters_that_fit_neither_style_are_named():
+    with pytest.raises(BuildError, match=r"takes \(x\), which is neither"):
+        run("def run(x): ...")
+
+
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {
+            "main.py": "def run(x, f):\n    import json\n    return json.double(x)",
+            "json.py": DOUBLE,
+        },
+        {"a/main.py": "from util import double\nrun = lambda x, f: double(x)", "a/util.py": DOUBLE},
+        {"main.py": "import lib.ops\nrun = lambda x, f: lib.ops.double(x)", "lib/ops.py": DOUBLE},
+        {"torch.py": "import torch\nrun = lambda x, f: torch.mul(x, f)"},
+        {"torch/main.py": "import torch\nrun = lambda x, f: torch.mul(x, f)"},
+        {"my-kernel.v2.py": "\ufeffdef run(x, f):\r\n    return x * f\r\n"},
+    ],
+    ids=["late and shadowing", "beside", "dotted", "own name", "folder's name", "odd name"],
+)
+def test_files_find_one_another_and_nothing_leaks(sources):
+    assert run(sources) == 2
+    assert not hasattr(sys.modules["json"], "double")
+    assert not {"util", "lib"} & sys.modules.keys()
+
+
+def test_a_missing_language_is_named():
+    with pytest.raises(BuildError, match="needs the tilelang package"):
+        run("import tilelang", language="tilelang")
+
+
+def test_an_output_may_have_an_axis_that_no_input_has():
+    fields = SCALE.model_dump()
+    fields["axes"]["two"] = {"type": "const", "value": 2}
+    fields["outputs"] = {"y": {"shape": ["rows", "two"], "dtype": "float32"}}
+    function = build(solution("wide", "def run(x, factor, y):\n    y.fill_(factor)\n"), fields)
+    assert function(ones(3), 5)[0].tolist() == [[5, 5]] * 3
+
+
+def test_a_solution_may_overwrite_what_flashinfer_overwrites(flashinfer):
+    source = """
+        import flashinfer
+
+        def run(x, residual, weight):
+            flashinfer.norm.fused_add_rmsnorm(x, residual, weight, 1e-6)
+            return x
+    """
+    function = build(solution("stock", source), FusedAddRMSNorm("bfloat16", 64, 1e-6).definition())
+    zeros = normal(2, 64, scale=0)
+    function(zeros, zeros.clone(), normal(64))  # a warm-up, in which nothing seems to change
+    inputs = normal(2, 64), normal(2, 64), normal(64)
+    before = [each.clone() for each in inputs]
+    (result,) = function(*inputs)
+    assert all(map(torch.equal, inputs, before))
+    flashinfer.norm.fused_add_rmsnorm(*before, 1e-6)
+    assert torch.equal(result, before[0])
