@@ -26,10 +26,13 @@ LEAST_NOISE = 0.01
 MOST_LOSS = 0.03  # however noisy a measurement, a greater shortfall is a loss
 REFERENCE = Form("apply", (), "reference")
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
+_NAME = pydantic.TypeAdapter(str)
 
 
 class Clock(pydantic.BaseModel):
     """Median microseconds per call. A spread is half the interquartile range over the median."""
+
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
     stock: pydantic.PositiveFloat
     ours: pydantic.PositiveFloat
@@ -139,13 +142,13 @@ def finding_of(trace: Mapping[str, Any], gpu_model: str, for_apply: bool = False
         return None
     if evaluation["status"] != "PASSED" or (evidence.loosened and not for_apply):
         evidence.device = evidence.host = None
-    return Finding(trace["solution"], evidence, trace)
+    return Finding(_NAME.validate_python(trace["solution"]), evidence, trace)
 
 
 def current_findings(root: Path, gpu_model: str, for_apply: bool = False) -> Iterator[Finding]:
     model = orjson.dumps(gpu_model)
     for folder in ("evidence", "traces"):
-        for path in sorted((root / folder).rglob("*.jsonl")):
+        for path in sorted(filter(Path.is_file, (root / folder).rglob("*.jsonl"))):
             for number, line in files.read_lines(path):
                 if model not in line:  # most lines of a large dataset are spared parsing
                     continue
