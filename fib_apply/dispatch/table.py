@@ -58,7 +58,7 @@ class Table:
 
     def _gather_sweeps(self, gpu_model: str, identity: bytes) -> list[Sweep]:
         sweeps: dict[tuple[str, str, str], dict[bytes, list[Evidence]]] = defaultdict(dict)
-        for name, evidence in self._findings(gpu_model).get(identity, ()):
+        for name, evidence, _ in self._findings(gpu_model).get(identity, ()):
             configs = sweeps[name, evidence.digest, evidence.sweep]
             config = orjson.dumps(evidence.config, option=orjson.OPT_SORT_KEYS)
             configs.setdefault(config, []).append(evidence)
