@@ -34,18 +34,34 @@ class Curve:
                 return _all_lengths(self._rows[rows], rows, size.capacity)
             return _around(self._rows[rows], size.length)
 
-        below = _first(pick, sorted((n for n in self._rows if n <= size.rows), reverse=True))
-        above = _first(pick, sorted(n for n in self._rows if n >= size.rows))
-        return Support(below + above, whole_range) if below and above else None
+        def held(rows: int) -> list[Evidence]:
+            most = sizes.longest_mean(rows, size.capacity)
+            return [each for n, cell in self._rows[rows].items() if n <= most for each in cell]
+
+        below = sorted((n for n in self._rows if n <= size.rows), reverse=True)
+        above = sorted(n for n in self._rows if n >= size.rows)
+        evidence = []
+        for batches in (below, above):
+            if not (covering := _first(pick, batches)):
+                return None
+            evidence += covering
+            # A nearer batch size that was measured only where it was traced can still show a loss.
+            if whole_range and batches[0] != covering[0].rows:
+                evidence += held(batches[0])
+        return Support(evidence, whole_range)
 
 
-def speedup(support: Support, captured: bool, margin: float) -> float | None:
-    """The expected ratio against flashinfer, or None if the evidence forbids substituting."""
+def speedup(support: Support, captured: bool, margin: float, toll: float = 0.0) -> float | None:
+    """The expected ratio against flashinfer, or None if the evidence forbids substituting.
+
+    `toll` is host time, in microseconds, that serving would add to what was measured.
+    """
     timed: list[Sequence[Clock]] = []
     for each in support.evidence:
         if not (each.device and each.host) or (captured and not each.capturable):
             return None
-        timed.append((each.device,) if captured else (each.device, each.host))
+        host = each.host.model_copy(update={"ours": each.host.ours + toll}) if toll else each.host
+        timed.append((each.device,) if captured else (each.device, host))
     # An eager call costs whichever clock is slower, as host and device overlap.
     expected = geometric_mean(
         max(clock.stock for clock in clocks) / max(clock.ours for clock in clocks)
