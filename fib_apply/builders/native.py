@@ -72,7 +72,7 @@ def _build(solution: Solution, folder: Path, binding: Callable[..., str]) -> Non
     with tempfile.TemporaryDirectory(prefix="build_", dir=folder) as name:
         scratch = Path(name)
         paths = write_sources(solution, scratch / "sources")
-        includes, libraries = toolchain.dependency_flags(solution.spec.dependencies, platform)
+        includes, libraries = toolchain.flags(solution.spec.dependencies, platform)
         try:
             built = binding(
                 f"fib_{scratch.name}_{solution.digest[:16]}",
@@ -113,8 +113,6 @@ def _with_tvm_ffi(name: str, paths: Sequence[Path], platform: str | None, **opti
     ]
     if platform == "hip":
         options["backend"] = "hip"
-    elif platform:  # for host files that include the runtime's headers
-        options["extra_include_paths"].append(str(toolchain.home(platform) / "include"))
     build = importlib.import_module("tvm_ffi.cpp").build
     return str(build(name, cpp_files=host, cuda_files=device, **options))
 
@@ -166,5 +164,7 @@ def _environment(binding_version: str) -> str:
 
 def _diagnosis(output: str) -> str:
     """The compiler's first error, which its command lines would bury, and then all of it."""
-    first = re.search(r"^.*(\berror\b ?(#\S+)?:|\bfatal\b *:|undefined \w+).*$", output, re.M)
+    first = re.search(
+        r"^.*(\berror\b ?(#\S+)?:|\bfatal\b *:|undefined |cannot find ).*$", output, re.M
+    )
     return f"{first.group().strip()}\n{output}" if first else output

@@ -43,7 +43,7 @@ def load(solution: Solution) -> Callable[..., Any]:
     loader.exec_module(module)
     function: Callable[..., Any] | None = getattr(module, solution.get_entry_symbol(), None)
     if not callable(function):
-        raise BuildError(f"{entry} has no function named {solution.get_entry_symbol()}")
+        raise BuildError(f"{entry} has no function named {solution.get_entry_symbol()!r}")
     return function
 
 

@@ -21,9 +21,12 @@ _LIBRARIES = {("cublas", "cuda"): ["-lcublas", "-lcublasLt"], ("hipblas", "hip")
 
 def home(platform: str) -> Path:
     compiler, variables, usual = _PLATFORMS[platform]
-    named = next(filter(None, map(os.environ.get, variables)), None)
+    if named := next(filter(None, map(os.environ.get, variables)), None):
+        return Path(named)
+    # What is on PATH may be a link or a script, away from the installation.
     found = shutil.which(compiler)
-    return Path(named or (Path(found).parents[1] if found else usual))
+    folders = [*([Path(found).resolve().parents[1]] if found else []), Path(usual)]
+    return next((each for each in folders if any(each.glob(f"include/{platform}*"))), folders[0])
 
 
 def require(platform: str | None, by_torch: bool) -> None:
@@ -47,12 +50,15 @@ def require(platform: str | None, by_torch: bool) -> None:
         )
 
 
-def dependency_flags(names: Sequence[str], platform: str | None) -> tuple[list[str], list[str]]:
-    """Include folders and linker flags. Other dependencies are only documentation."""
+def flags(names: Sequence[str], platform: str | None) -> tuple[list[str], list[str]]:
+    """Include folders and linker flags, given the names of a solution's dependencies."""
     names = [re.split(r"[^\w-]", name.strip())[0].lower() for name in names]  # without versions
     libraries = [flag for name in names for flag in _LIBRARIES.get((name, platform or ""), ())]
     includes = []
     if "cutlass" in names and (spec := importlib.util.find_spec("flashinfer")) and spec.origin:
         bundled = Path(spec.origin).parent / "data" / "cutlass"
         includes = [str(bundled / "include"), str(bundled / "tools" / "util" / "include")]
+    if platform:  # both bindings take the compiler's place on PATH for the installation
+        includes += map(str, {*home(platform).glob("include")} - {Path("/usr/include")})
+        libraries += [f"-L{folder}" for folder in home(platform).glob("lib*")]
     return includes, libraries

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -54,11 +53,6 @@ class TracingRuntime(Switch):
         if tracer := self._tracers.get(os.getpid()):
             tracer.flush()
 
-    def start(self) -> None:
-        super().start()
-        if self._configs is not None:
-            _flush_on_termination()
-
     def stop(self) -> None:
         super().stop()
         if tracer := self._tracers.pop(os.getpid(), None):
@@ -86,20 +80,3 @@ def disable_tracing() -> None:
     """Undo the latest `enable_tracing`, and finish writing what it recorded."""
     if runtime := TracingRuntime.get_instance():
         runtime.stop()
-
-
-def _flush_on_termination() -> None:
-    """A policy may hold its entries to the end. An application's own handler is left in place."""
-    import signal
-
-    def terminate(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        try:
-            for runtime in TracingRuntime._stack:
-                runtime.flush()
-        finally:
-            signal.raise_signal(signal.SIGTERM)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, terminate)

@@ -27,11 +27,13 @@ class Entry(WorkloadEntry):
 class Selection:
     """Without configs, it keeps every entry and saves no more inputs than a workload needs."""
 
-    def __init__(self, configs: "TracingConfigRegistry | None") -> None:
-        self.configs = configs
+    def __init__(
+        self, configs: "TracingConfigRegistry | None", submitted: Callable[[], None]
+    ) -> None:
+        self.configs, self._submitted = configs, submitted
         self._policies: dict[str, FilterPolicy] = {}
         self._order = itertools.count()
-        self._lock = threading.RLock()  # a signal's handler may flush
+        self._lock = threading.Lock()
 
     def traces(self, name: str) -> bool:
         return self.configs is None or self.configs.get(name) is not None
@@ -62,6 +64,7 @@ class Selection:
         with self._lock:
             entry = Entry(name, {**axes}, {**tensors}, next(self._order), write=write)
             self._policy(name).submit(entry)
+        self._submitted()
 
     def names(self) -> list[str]:
         return list(self._policies)

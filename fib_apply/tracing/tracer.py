@@ -29,7 +29,7 @@ from fib_apply.tracing.writer import Writer
 if TYPE_CHECKING:
     from fib_apply.tracing.config import TracingConfigRegistry
 
-WRITE_SECONDS = 0.5
+POLL_SECONDS = 0.01  # while a copy from the device is under way
 COUNT_SECONDS = 5.0
 PATIENCE_SECONDS = 5.0  # at exit, for a copy from a device that may have hung
 
@@ -72,13 +72,15 @@ class Tracer:
         self._dataset = dataset if isinstance(dataset, TraceSet) else TraceSet(dataset)
         self._writer = Writer(self._dataset.root or Path())
         self._writer._dataset = self._dataset
-        self._selection = Selection(configs)
         self._collectors: dict[str, Collector] = {}
         self._waiting: deque[Sighting] = deque()
         self._written: list[Written] = []
         self._transfers: list[Transfer] = []
-        self._writing = threading.RLock()
-        self._closing = threading.Event()
+        self._writing = threading.Lock()
+        self._closing = False
+        # Set for each new workload: a worker may be terminated at any time, without exit handlers.
+        self._wake = threading.Event()
+        self._selection = Selection(configs, self._wake.set)
         self._thread = threading.Thread(target=self._work, name="fib_apply tracing", daemon=True)
         self._thread.start()
         atexit.register(self.close)
@@ -103,6 +105,7 @@ class Tracer:
             self._transfers.append(transfer)
             light = Snapshot(snapshot.layout, snapshot.axes, snapshot.scalars)
             self._waiting.append(Sighting(counted, call, light, transfer, on_host(chosen)))
+            self._wake.set()
         return True
 
     def collect(self, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -120,13 +123,14 @@ class Tracer:
         deadline = time.monotonic() + PATIENCE_SECONDS
         with self._writing:
             while not self._submit_arrivals() and time.monotonic() < deadline:
-                time.sleep(0.01)
+                time.sleep(POLL_SECONDS)
             self._write_workloads(flushing=True)
             self._write_counts()
 
     def close(self) -> None:
         if self.pid == os.getpid():
-            self._closing.set()
+            self._closing = True
+            self._wake.set()
             self._thread.join()
             atexit.unregister(self.close)
 
@@ -149,7 +153,9 @@ class Tracer:
 
     def _work(self) -> None:
         counted_at = time.monotonic()
-        while not self._closing.wait(WRITE_SECONDS):
+        while not self._closing:
+            self._wake.wait(POLL_SECONDS if self._waiting else COUNT_SECONDS)
+            self._wake.clear()
             with self._writing:
                 self._submit_arrivals()
                 self._write_workloads(flushing=False)

@@ -1,7 +1,6 @@
 """Tracing through `apply`, and configs and policies for it and for the adapters."""
 
 import json
-import signal
 
 import pytest
 import torch
@@ -152,17 +151,3 @@ def test_tracing_and_apply_work_together(dataset_path):
         assert scale(ones(2), 3).max() == 4
         tracing.flush()
         assert sizes(dataset_path) == [2]
-
-
-def test_termination_flushes(dataset_path, python):
-    store(dataset_path)
-    program = """
-        import signal, torch
-        from fib_apply import TracingConfig, apply, enable_tracing
-
-        enable_tracing(None, TracingConfig())
-        apply("scale_w4", args=(torch.ones(2, 4), 3), fallback=torch.mul)
-        signal.raise_signal(signal.SIGTERM)
-    """
-    assert python(program, check=False).returncode == -signal.SIGTERM
-    assert sizes(dataset_path) == [2]
