@@ -1,13 +1,23 @@
 """Picks a few configurations from quick timings, and the sizes on which to measure each."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from fib_apply.ops.sizes import Size
 
 MOST_FINALISTS = 6
 WORTHWHILE = 1.025  # the least gain, somewhere, that earns another configuration its place
 LOSS_PENALTY = 4.0
+HOST_NOISE = 1.15  # host times closer than this are equal: a second launch adds a third
+
+
+class _Unit(NamedTuple):
+    """Sizes that one configuration must serve together, eagerly or under capture."""
+
+    indices: list[int]
+    eager: bool
 
 
 def finalists(
@@ -24,31 +34,33 @@ def finalists(
     around the sizes where it is best, so that its ranges have no unmeasured holes.
     If calls are `replayed`, one configuration must serve all the lengths of a batch size.
     """
-    units: dict[int, list[int]] = {}
+    groups: dict[int, list[int]] = {}
     for index, size in enumerate(sizes):
-        units.setdefault(size.rows if replayed else index, []).append(index)
+        groups.setdefault(size.rows if replayed else index, []).append(index)
+    modes = (False,) if replayed else (False, True)
+    units = [_Unit(indices, eager) for indices in groups.values() for eager in modes]
+    leanest = min(host.values())
+    issue = {config: us if us > leanest * HOST_NOISE else leanest for config, us in host.items()}
 
-    def cost(config: int, unit: list[int], extra: float = 0.0) -> float:
-        mean = sum(math.log(times[config][i] + extra) for i in unit) / len(unit)
-        loses = replayed and any(times[config][i] > stock[i] * 1.01 for i in unit)
+    def cost(config: int, unit: _Unit) -> float:
+        least = issue[config] if unit.eager else 0  # host and device overlap: the slower one counts
+        mean = statistics.fmean(math.log(max(times[config][i], least)) for i in unit.indices)
+        loses = replayed and any(times[config][i] > stock[i] * 1.01 for i in unit.indices)
         return mean + math.log(LOSS_PENALTY) * loses
 
     def total(chosen: list[int]) -> float:
-        return sum(min(cost(config, unit) for config in chosen) for unit in units.values())
-
-    def overall(config: int) -> float:
-        return sum(cost(config, unit, 0 if replayed else host[config]) for unit in units.values())
+        return sum(min(cost(config, unit) for config in chosen) for unit in units)
 
     def gains(config: int, rivals: list[int]) -> list[int]:
         margin = math.log(WORTHWHILE)
         return [
             index
-            for unit in units.values()
+            for unit in units
             if cost(config, unit) + margin < min(cost(rival, unit) for rival in rivals)
-            for index in unit
+            for index in unit.indices
         ]
 
-    chosen = [min(times, key=overall)]
+    chosen = [min(times, key=lambda config: total([config]))]
     while len(chosen) < MOST_FINALISTS and (useful := [c for c in times if gains(c, chosen)]):
         chosen.append(min(useful, key=lambda config: total([*chosen, config])))
 

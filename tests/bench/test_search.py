@@ -30,8 +30,13 @@ def test_a_specialists_region_is_a_box():
 
 def test_the_cost_of_launching_counts_only_for_eager_calls():
     two_launches, one = [10.0] * 4, [10.2] * 4
-    assert list(chosen(ROWS, two_launches, one, host=[8, 4])) == [1]
-    assert list(chosen(ROWS, two_launches, one, host=[8, 4], replayed=True)) == [0]
+    assert list(chosen(ROWS, two_launches, one, host=[14, 10])) == [1]
+    assert list(chosen(ROWS, two_launches, one, host=[14, 10], replayed=True)) == [0]
+
+
+def test_one_launch_earns_its_place_where_the_host_would_hold_back_two():
+    two_launches, one = [10, 20, 40, 80], [12, 30, 60, 120]
+    assert chosen(ROWS, two_launches, one, host=[15, 11]) == {0: [0, 1, 2, 3], 1: [0]}
 
 
 def test_for_a_graph_never_losing_beats_a_better_mean():
