@@ -1,148 +1,216 @@
-"""Hands jobs to a worker process, replaces it when it dies, and alone writes to the dataset."""
+"""Hands jobs to workers, sees each through their deaths, and alone writes to the dataset."""
 
 import contextlib
-import multiprocessing
-import os
-import signal
-import subprocess
-import sys
-from collections.abc import Callable, Mapping
-from pathlib import Path
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from fib_apply import settings
-from fib_apply.bench.messages import Attempt, Order, Outcome, Plan, Progress, Request
-from fib_apply.data import EvaluationStatus, Trace, TraceSet, read_definitions, read_solutions
+from fib_apply.bench.cluster import Cluster
+from fib_apply.bench.config import BenchmarkConfig
+from fib_apply.bench.crew import Crew
+from fib_apply.bench.dossiers import Selection
+from fib_apply.bench.messages import (
+    Attempt,
+    Death,
+    Dossier,
+    Fetch,
+    Label,
+    Order,
+    Outcome,
+    Plan,
+    Progress,
+    Ticket,
+)
+from fib_apply.bench.workers import LocalWorker, Lost, Worker, one_per_gpu
+from fib_apply.data import EvaluationStatus, Trace, TraceSet
 from fib_apply.errors import UserError
+from fib_apply.log import logger
 
-
-class _Worker:
-    def __init__(self, request: Request) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "fib_apply.bench.worker", str(theirs.fileno())],
-            env=child_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=sys.__stderr__,  # what solutions print must not mix with the results
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,  # so that its compilers can be ended with it
-        )
-        theirs.close()
-        self.connection.send(request)
-
-    def plan(self) -> Plan:
-        try:
-            answer = self.connection.recv()
-        except (EOFError, ConnectionError):
-            raise UserError(f"the worker died while reading the dataset: {self.stop()}") from None
-        if isinstance(answer, UserError):
-            raise answer
-        assert isinstance(answer, Plan)
-        return answer
-
-    def stop(self) -> str:
-        """Returns how it ended."""
-        if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-        self.connection.close()
-        status = self.process.wait()
-        return f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
+LEAST_PLANNING_SECONDS = 300  # a short limit is meant for solutions, and planning runs none
+MOST_LOSSES = 2  # a job that outlives more nodes than this is taken to be killing them
 
 
 class Driver:
     """A context manager, which leaves no worker behind."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self._worker: _Worker | None = None
+    def __init__(
+        self, dataset: TraceSet, config: BenchmarkConfig, save: bool = True, resume: bool = False
+    ) -> None:
+        self.dataset, self.config, self.save, self.resume = dataset, config, save, resume
+        self.selection = Selection(dataset, config.definitions or ())
+        self.notes = self.selection.notes
+        self.definitions = {d.definition.name: d.definition for d in self.selection.dossiers}
+        self.borrowed = {n: d for n, d in self.definitions.items() if n not in dataset.definitions}
+        self.traces: dict[str, list[Trace]] = {}  # this run's
+        self._writing = threading.Lock()
+        self._resources = contextlib.ExitStack()
 
     def __enter__(self) -> "Driver":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.close()
 
-    def start(self) -> Plan:
-        root = self.request.root
-        self._worker = _Worker(self.request)
-        self.plan = self._worker.plan()
-        self._dataset = TraceSet(root, read_definitions(root))
-        self._own_solutions = {solution.name for solution in read_solutions(root)}
-        for definition in self.plan.definitions:
-            self._dataset.add_definition(definition)
-        return self.plan
+    def close(self) -> None:
+        self._resources.pop_all().close()
 
-    def run(self, job: int, advance: Callable[[float], None]) -> Outcome:
-        excluded: list[Mapping[str, int]] = []
-        remark = ""
+    @property
+    def devices(self) -> str:
+        return ", ".join(sorted(self._crew.devices))
+
+    def plan(self) -> list[Ticket]:
+        self._crew = Crew(self._workers())
+        self._resources.callback(self._crew.close)
+        plans = self._crew.map([functools.partial(self._plan, d) for d in self.selection.dossiers])
+        self.notes += dict.fromkeys(note for plan in plans for note in plan.notes)
+        wanted = set(self.config.solutions or ())
+        unknown = wanted - {name for plan in plans for name in plan.kernels}
+        if unknown := {name for name in unknown if not self.dataset.get_solution(name)}:
+            where = self.dataset.root or "the dataset"
+            raise UserError(f"{where} has no solution named {', '.join(sorted(unknown))}")
+        tickets = [ticket for plan in plans for ticket in plan.tickets]
+        return [each for each in tickets if each.label.solution in wanted or not wanted]
+
+    def run(
+        self, tickets: Sequence[Ticket], advance: Callable[[int, float], None] = lambda *_: None
+    ) -> list[tuple[Label, Outcome]]:
+        """`advance` hears a job's number and the share of it that is done, from any thread."""
+        courses = [_Course(self, t, functools.partial(advance, n)) for n, t in enumerate(tickets)]
+        outcomes = self._crew.map([course.follow for course in courses])
+        return [(ticket.label, outcome) for ticket, outcome in zip(tickets, outcomes, strict=True)]
+
+    def store(self, trace: Trace, shipped: bool) -> None:
+        assert trace.evaluation is not None
+        subject = f"{trace.solution} on {trace.definition} {trace.workload.axes}"
+        logger.debug("fib_apply: %s: %s %s", subject, trace.evaluation.status, trace.evaluation.log)
+        with self._writing:
+            self.traces.setdefault(trace.definition, []).append(trace)
+            if self.save:
+                if trace.definition not in self.dataset.definitions:
+                    self.dataset.add_definition(self.borrowed[trace.definition])
+                # In traces/, a best trace whose solution flashinfer-bench lacks would switch its
+                # apply off.
+                (self.dataset.add_evidence if shipped else self.dataset.add_traces)([trace])
+
+    def answers(self, worker: Worker, definition: str, seconds: float) -> Iterator[Any]:
+        """A worker's messages, with its requests for blobs served and its time limited."""
+        limit = None
         while True:
-            outcome, culprit = self._attempt(Order(job, excluded), advance)
-            if not outcome.worker_spent:
-                return Outcome(**{**vars(outcome), "remark": remark or outcome.remark})
-            self._stop()
-            if not culprit or culprit in excluded:
-                return outcome
-            excluded.append(culprit)  # the kernel's other configurations deserve their turn
-            remark = remark or outcome.remark
-
-    def _attempt(
-        self, order: Order, advance: Callable[[float], None]
-    ) -> tuple[Outcome, Mapping[str, int] | None]:
-        """Also returns the configuration that was running last, if any."""
-        if self._worker is None:
-            self._worker = _Worker(self.request)
-            if self._worker.plan().jobs != self.plan.jobs:
-                raise UserError("the dataset gained or lost work during the run: run it again")
-        connection, blame = self._worker.connection, None
-        connection.send(order)
-        while True:
-            # flashinfer may compile for many minutes, so only solutions are held to the limit.
-            if blame and not connection.poll(self.request.timeout_seconds):
-                log = f"no answer in {self.request.timeout_seconds:g} s"
-                return self._record_death(blame, EvaluationStatus.TIMEOUT, log)
-            try:
-                message = connection.recv()
-            except (EOFError, ConnectionError):
-                log = f"the worker died of {self._worker.stop()}"
-                return self._record_death(blame, EvaluationStatus.RUNTIME_ERROR, log)
-            if isinstance(message, Outcome):
-                return message, _config_of(blame)
+            message = worker.receive(limit)
+            if isinstance(message, Fetch):
+                worker.send(self.selection.blob(definition, message.path))
+                continue
             if isinstance(message, Attempt):
-                blame = message.blame
+                # flashinfer may compile for many minutes, so only a dataset's code is limited.
+                limit = seconds if message.blame or message.untrusted else None
+            yield message
+
+    def _workers(self) -> list[Worker]:
+        if ray := self.config.ray:
+            cluster = Cluster(None if ray is True else ray)
+            return self._resources.enter_context(contextlib.closing(cluster)).workers()
+        try:
+            return one_per_gpu(self._resources.enter_context(contextlib.closing(LocalWorker())))
+        except Lost as error:
+            raise UserError(f"no worker could be started: {error}") from None
+
+    def _plan(self, dossier: Dossier, worker: Worker) -> Plan:
+        name = dossier.definition.name
+        worker.send(dossier)
+        seconds = max(self.config.timeout_seconds, LEAST_PLANNING_SECONDS)
+        answer = next(m for m in self.answers(worker, name, seconds) if not isinstance(m, Attempt))
+        if isinstance(answer, Death):
+            return Plan([], [f"{name} is skipped: {answer.cause}"])
+        assert isinstance(answer, Plan)
+        return answer
+
+
+class _Course:
+    """One job, through as many processes as it takes. Each goes on from the last one's traces."""
+
+    def __init__(self, driver: Driver, ticket: Ticket, advance: Callable[[float], None]) -> None:
+        self.driver, self.ticket, self.advance = driver, ticket, advance
+        label = ticket.label
+        earlier = driver.dataset.traces.get(label.definition, []) if driver.resume else []
+        config = driver.config.for_definition(driver.definitions[label.definition])
+        self.order = Order(ticket.job, config, [t for t in earlier if t.solution == label.solution])
+        self.recorded: list[Trace] = []
+        self.attempt = Attempt(None)
+        self.remark = ""
+        self.losses = 0
+
+    def follow(self, worker: Worker) -> Outcome:
+        if not self.losses:
+            self.advance(0.0)
+        isolated = not self.ticket.shipped or self.order.config.use_isolated_runner
+        outcome = self._try(worker, isolated)
+        while outcome.worker_spent and self._learn():
+            self.remark = self.remark or outcome.remark
+            outcome = self._try(worker, isolated)
+        self.advance(1.0)
+        return dataclasses.replace(outcome, remark=self.remark or outcome.remark)
+
+    def _try(self, worker: Worker, isolated: bool) -> Outcome:
+        if self.losses > MOST_LOSSES:
+            self.losses = 1
+            return self._record(Death("it has cost the run several workers"))
+        try:
+            if isolated:  # whatever one solution does to its process must not touch another
+                worker.retire()
+            outcome = self._converse(worker)
+            if isolated or outcome.worker_spent:
+                worker.retire()
+        except Lost:
+            self.losses += 1
+            raise
+        return outcome
+
+    def _converse(self, worker: Worker) -> Outcome:
+        order, name = self.order, self.ticket.label.definition
+        self.attempt = Attempt(None)
+        worker.send(dataclasses.replace(order, history=[*order.history, *self.recorded]))
+        answers = self.driver.answers(worker, name, order.config.timeout_seconds)
+        while not isinstance(message := next(answers), Outcome | Death):
+            if isinstance(message, Attempt):
+                self.attempt = message
             elif isinstance(message, Progress):
-                advance(message.done)
+                self.advance(message.done)
             else:
                 self._store(message)
+        return self._record(message) if isinstance(message, Death) else message
 
-    def _record_death(
-        self, blame: Trace | None, status: EvaluationStatus, log: str
-    ) -> tuple[Outcome, Mapping[str, int] | None]:
-        if blame and blame.evaluation:
-            blame.evaluation.status, blame.evaluation.log = status, log
-            self._store(blame)
-        return Outcome(remark=f"{status.value}: {log}", worker_spent=True), _config_of(blame)
+    def _record(self, death: Death) -> Outcome:
+        attempt = self.attempt
+        if attempt.capturing:
+            return Outcome(worker_spent=True)
+        if attempt.blame is None:
+            remark = f"not measured in full: outside the solution, {death.cause}"
+            return Outcome(remark=remark, worker_spent=True)
+        status = EvaluationStatus.TIMEOUT if death.timed_out else EvaluationStatus.RUNTIME_ERROR
+        for trace in (attempt.blame, *attempt.also):
+            assert trace.evaluation is not None
+            trace.evaluation.status, trace.evaluation.log = status, death.cause
+            self._store(trace)
+        return Outcome(remark=f"{status.value}: {death.cause}", worker_spent=True)
+
+    def _learn(self) -> bool:
+        """Take the cause of a worker's end out of the order. False if that would gain nothing."""
+        attempt, order = self.attempt, self.order
+        evaluation = attempt.blame and attempt.blame.evaluation
+        culprit = evaluation and (evaluation.fib_apply or {}).get("config")
+        changes: dict[str, Any] = {}
+        if attempt.capturing:
+            changes["uncapturable"] = [*order.uncapturable, attempt.capturing]
+        elif culprit and culprit not in order.excluded:
+            changes["excluded"] = [*order.excluded, culprit]
+            self.recorded = []  # the kernel's other configurations get a whole sweep of their own
+        elif attempt.point is not None and attempt.point not in order.abandoned:
+            changes["abandoned"] = [*order.abandoned, attempt.point]
+        self.order = dataclasses.replace(order, **changes)
+        return bool(changes)
 
     def _store(self, trace: Trace) -> None:
-        # In traces/, a best trace whose solution flashinfer-bench lacks would switch its apply off.
-        own = trace.solution in self._own_solutions
-        (self._dataset.add_traces if own else self._dataset.add_evidence)([trace])
-
-    def _stop(self) -> None:
-        if self._worker:
-            self._worker.stop()
-            self._worker = None
-
-
-def child_environment(**variables: str) -> dict[str, str]:
-    """For a Python that must import this very package, with only the toggles given here."""
-    inherited = {k: v for k, v in os.environ.items() if k not in (settings.APPLY, settings.TRACING)}
-    home = Path(settings.__file__).parents[1]
-    if (home / "pyproject.toml").exists():  # a checkout, perhaps not installed
-        paths = [inherited.get("PYTHONPATH"), str(home)]
-        inherited["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return inherited | variables
-
-
-def _config_of(trace: Trace | None) -> Any:
-    return trace and trace.evaluation and (trace.evaluation.fib_apply or {}).get("config")
+        self.recorded.append(trace)
+        self.driver.store(trace, self.ticket.shipped)

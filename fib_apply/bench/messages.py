@@ -1,21 +1,36 @@
-"""What the driver and its worker say to each other."""
+"""What the driver and a worker say to each other. A worker never sees the dataset's folder."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from fib_apply.data import Definition, Trace
+from fib_apply.bench.config import BenchmarkConfig
+from fib_apply.data import Definition, Solution, Trace, Workload
+
+Request = BenchmarkConfig
 
 
 @dataclass(frozen=True)
-class Request:
-    root: Path
-    definitions: Sequence[str] = ()  # all, if empty
-    solutions: Sequence[str] = ()
-    warmup_runs: int = 10
-    iterations: int = 50
-    num_trials: int = 3
-    timeout_seconds: float = 300
+class Hello:
+    device: str
+    gpus: int
+    rocm: bool
+
+
+@dataclass(frozen=True)
+class Dossier:
+    """All that a dataset holds on one definition. The answer is a `Plan`."""
+
+    definition: Definition
+    workloads: Sequence[tuple[Workload, str | None]]  # each with why it is not runnable
+    solutions: Sequence[Solution]
+    counts: bytes
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Asks for a blob. The answer is its bytes, or the error of reading them."""
+
+    path: str
 
 
 @dataclass(frozen=True)
@@ -26,26 +41,45 @@ class Label:
     form: str
     solution: str
 
+    def __str__(self) -> str:
+        return f"{self.solution} on {self.definition} ({self.form})"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    label: Label
+    job: bytes  # pickled, so that the driver needs no torch
+    shipped: bool
+
 
 @dataclass(frozen=True)
 class Plan:
-    device: str
-    jobs: Sequence[Label]
-    definitions: Sequence[Definition]  # shipped ones that the dataset lacks
+    tickets: Sequence[Ticket]
     notes: Sequence[str]
+    kernels: Sequence[str] = ()  # the names of all the shipped ones
 
 
 @dataclass(frozen=True)
 class Order:
-    job: int
-    excluded: Sequence[Mapping[str, int]]  # configurations that have killed a worker
+    """Do what is left of a job. The last three say what has ended earlier workers."""
+
+    job: bytes
+    config: BenchmarkConfig
+    history: Sequence[Trace]  # of this solution; whichever are current need no repeating
+    excluded: Sequence[Mapping[str, int]] = ()  # configurations
+    abandoned: Sequence[int] = ()  # points, whether or not they got a trace
+    uncapturable: Sequence[str] = ()  # sides
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A solution's code is about to run. The trace is what to record if the worker dies of it."""
+    """Says what is about to run, and so what to do if the worker dies of it."""
 
-    blame: Trace | None  # None once only flashinfer's code and ours is running
+    blame: Trace | None  # the trace to record. None unless a solution's code is running.
+    also: Sequence[Trace] = ()  # a failed build costs every workload its trace
+    point: int | None = None  # the point to abandon
+    capturing: str = ""  # the side not to capture again
+    untrusted: bool = False  # a dataset's reference is running, so the time limit applies
 
 
 @dataclass(frozen=True)
@@ -55,7 +89,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A job's last message. Ratios are flashinfer's time over the best configuration's."""
+    """A job's last message. Ratios are the baseline's time over the best configuration's."""
 
     sizes: int = 0
     eager_wins: int = 0
@@ -64,3 +98,12 @@ class Outcome:
     host_ratios: Sequence[float] = ()
     remark: str = ""
     worker_spent: bool = False  # after a device error, a process can run nothing more
+    failures: int = 0
+
+
+@dataclass(frozen=True)
+class Death:
+    """Stands for the answer of a worker that will give none."""
+
+    cause: str
+    timed_out: bool = False

@@ -1,13 +1,15 @@
-"""A sweep's measurements as traces, and their summary."""
+"""A job's measurements as traces, those that it need not repeat, and their summary."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple
+
+import orjson
 
 from fib_apply import settings
 from fib_apply.bench.checking import Errors, Mismatch
-from fib_apply.bench.jobs import Job, Point
+from fib_apply.bench.jobs import Job, Point, ReferenceJob
 from fib_apply.bench.messages import Outcome
 from fib_apply.builders import BuildError, WrongDtype, WrongShape
 from fib_apply.data import (
@@ -17,12 +19,15 @@ from fib_apply.data import (
     EvaluationStatus,
     Performance,
     Trace,
+    Workload,
 )
+from fib_apply.dispatch import evidence as evidence_rules
 from fib_apply.dispatch import ranges, table
 from fib_apply.dispatch.candidate import Candidate
-from fib_apply.dispatch.evidence import Clock, Evidence, installed_versions
+from fib_apply.dispatch.evidence import Clock, Evidence, version_key
 from fib_apply.hardware import Gpu
 
+LONGEST_LOG = 8000
 _STATUSES = {
     Mismatch: EvaluationStatus.INCORRECT_NUMERICAL,
     WrongShape: EvaluationStatus.INCORRECT_SHAPE,
@@ -35,10 +40,64 @@ def status_of(error: BaseException, otherwise: EvaluationStatus) -> EvaluationSt
     return _STATUSES.get(type(error), otherwise)  # type: ignore[arg-type]
 
 
+def log_of(error: BaseException) -> str:
+    """All of it, since a compiler's output is many lines."""
+    return f"{type(error).__name__}: {error}"[:LONGEST_LOG].encode(errors="replace").decode()
+
+
+class _Entry(NamedTuple):
+    workload: Workload
+    evaluation: Evaluation
+    evidence: Evidence
+
+    @property
+    def passed(self) -> bool:
+        return self.evaluation.status is EvaluationStatus.PASSED
+
+    @property
+    def config(self) -> bytes:
+        return orjson.dumps(self.evidence.config)
+
+
 class Recorder:
-    def __init__(self, job: Job, gpu: Gpu, sweep: str) -> None:
+    def __init__(
+        self, job: Job | ReferenceJob, gpu: Gpu, sweep: str, tolerances: Mapping[str, float] = {}
+    ) -> None:
         self.job, self.gpu, self.sweep, self.form = job, gpu, sweep, job.form
-        self._passed: list[tuple[Candidate, Point, Evidence]] = []
+        self._standalone = isinstance(job, ReferenceJob)
+        self._libs = (
+            evidence_rules.toolchain_versions()
+            if self._standalone
+            else evidence_rules.installed_versions()
+        )
+        self._constants, self._tolerances = job.constants, {**tolerances}
+        self._definition = evidence_rules.definition_digest(job.definition) if job.solution else ""
+        self._entries: list[_Entry] = []
+
+    def recall(self, history: Iterable[Trace], digest: str) -> None:
+        """Go on from the current evidence among `history`. Ranges need it to be of one sweep."""
+        entries = [e for e in map(_entry, history) if e and self._is_current(e, digest)]
+        entries.sort(key=lambda entry: entry.evidence.sweep)
+        if self._standalone:
+            self._entries = [*{_key(entry.workload): entry for entry in entries}.values()]
+        elif entries:
+            self.sweep = entries[-1].evidence.sweep
+            self._entries = [entry for entry in entries if entry.evidence.sweep == self.sweep]
+
+    def has(self, point: Point) -> bool:
+        key = _key(point.workload)
+        standing = self._entries if self._standalone else self._standing()
+        return any(_key(entry.workload) == key for entry in standing)
+
+    def has_failed(self, candidate: Candidate) -> bool:
+        return any(not e.passed and e.evidence.config == candidate.config for e in self._entries)
+
+    def noted(self, trace: Trace) -> Trace:
+        """Count a trace that is about to be stored."""
+        entry = _entry(trace)
+        assert entry is not None
+        self._entries.append(entry)
+        return trace
 
     def passed(
         self,
@@ -48,17 +107,17 @@ class Recorder:
         device: Clock,
         host: Clock,
         reference_ms: float,
-        facts: Mapping[str, bool],
+        facts: Mapping[str, Any],
+        log: str = "",
     ) -> Trace:
         evidence = self._evidence(candidate, point, device=device, host=host, **facts)
-        self._passed.append((candidate, point, evidence))
         latency_ms = device.ours / 1e3
         performance = Performance(
             latency_ms=_short(latency_ms),
             reference_latency_ms=_short(reference_ms),
             speedup_factor=_short(reference_ms / latency_ms),
         )
-        blocks = {"correctness": _correctness(errors), "performance": performance}
+        blocks = {"log": log, "correctness": _correctness(errors), "performance": performance}
         return self._trace(candidate, point, EvaluationStatus.PASSED, evidence, **blocks)
 
     def failed(
@@ -70,33 +129,71 @@ class Recorder:
 
     def outcome(self, failed: Collection[Candidate], remark: str) -> Outcome:
         """Counts the sizes at which apply would now substitute this solution."""
-        by_candidate, by_point = defaultdict(list), defaultdict(list)
-        for candidate, point, evidence in self._passed:
-            if candidate not in failed:
-                by_candidate[candidate].append(evidence)
-                by_point[point.workload.uuid].append(evidence)
-        sweeps = [[(each, ranges.Curve(measured)) for each, measured in by_candidate.items()]]
-        capacity = max(point.capacity for point in self.job.points)
-        points = [point for point in self.job.points if point.workload.uuid in by_point]
-        sizes = [self.job.op.size(point.case)._replace(capacity=capacity) for point in points]
-
-        def wins(captured: bool) -> int:
-            margin = settings.min_speedup()
-            return sum(bool(table.best(sweeps, size, captured, margin)) for size in sizes)
+        points = {_key(point.workload): point for point in self.job.points}
+        standing = self._standing()
+        by_point = defaultdict(list)
+        for entry in standing:
+            if _key(entry.workload) in points:
+                by_point[_key(entry.workload)].append(entry.evidence)
+        failures = [entry.evaluation for entry in self._entries if not entry.passed]
+        if failures and not remark:
+            remark = f"{failures[0].status.value}: {' '.join(failures[0].log.split())[:300]}"
+        if not (remark or self._standalone) and any(e.evidence.loosened for e in standing):
+            remark = "passes only by the tolerances given, so it serves no flashinfer call"
+        wins = self._wins([points[key] for key in by_point], standing)
 
         def ratios(clock: str) -> list[float]:
-            return [
-                max(getattr(each, clock).ratio for each in found) for found in by_point.values()
-            ]
+            return [max(getattr(e, clock).ratio for e in found) for found in by_point.values()]
 
-        return Outcome(
-            len(sizes), wins(False), wins(True), ratios("device"), ratios("host"), remark
-        )
+        measured = *wins, ratios("device"), ratios("host")
+        return Outcome(len(by_point), *measured, remark, failures=len(failures))
+
+    def _wins(self, points: Collection[Point], standing: list[_Entry]) -> tuple[int, int]:
+        """In eager mode, and under capture."""
+        margin = settings.min_speedup()
+        by_config = defaultdict(list)
+        for entry in standing:
+            by_config[entry.config].append(entry.evidence)
+        sweep = [
+            (Candidate("", found[0].digest, found[0].config), ranges.Curve(found))
+            for found in by_config.values()
+            if not any(each.loosened for each in found)
+        ]
+        capacity = max(point.capacity for point in self.job.points)
+        own = {_key(entry.workload): entry.evidence for entry in standing}
+
+        def wins(point: Point, captured: bool) -> bool:
+            if self._standalone:
+                support = ranges.Support([own[_key(point.workload)]], False)
+                return ranges.speedup(support, captured, margin) is not None
+            size = self.job.size(point)._replace(capacity=capacity)
+            return bool(table.best([sweep], size, captured, margin))
+
+        return sum(wins(each, False) for each in points), sum(wins(each, True) for each in points)
+
+    def _standing(self) -> list[_Entry]:
+        """The passes that no failure voids."""
+        void = set() if self._standalone else {e.config for e in self._entries if not e.passed}
+        return [entry for entry in self._entries if entry.passed and entry.config not in void]
+
+    def _is_current(self, entry: _Entry, digest: str) -> bool:
+        evidence, status = entry.evidence, entry.evaluation.status
+        found = evidence.op, evidence.form, evidence.gpu, evidence.digest
+        if found != (self._constants, self.form, self.gpu.model, digest):
+            return False
+        if version_key(entry.evaluation.environment.libs) != version_key(self._libs):
+            return False
+        if evidence.tolerances == self._tolerances:
+            return True
+        # Under other tolerances, only a verdict that cannot depend on them stands.
+        if entry.passed:
+            return not (self._tolerances or evidence.loosened)
+        return status is not EvaluationStatus.INCORRECT_NUMERICAL
 
     def _evidence(self, candidate: Candidate, point: Point, **measured: Any) -> Evidence:
-        size = self.job.op.size(point.case)
+        size = self.job.size(point)
         return Evidence(
-            op=self.job.op.constants,
+            op=self._constants,
             form=self.form,
             gpu=self.gpu.model,
             digest=candidate.digest,
@@ -105,7 +202,8 @@ class Recorder:
             rows=size.rows,
             length=size.length,
             longest=max(point.case.lengths, default=1),
-            **measured,
+            tolerances=self._tolerances,
+            **{"definition": self._definition, **measured},
         )
 
     def _trace(
@@ -118,7 +216,7 @@ class Recorder:
     ) -> Trace:
         evaluation = Evaluation(
             status=status,
-            environment=Environment(hardware=self.gpu.name, libs=installed_versions()),
+            environment=Environment(hardware=self.gpu.name, libs=self._libs),
             timestamp=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             fib_apply={"version": 1, **evidence.model_dump(mode="json", exclude_defaults=True)},
             **blocks,
@@ -129,6 +227,23 @@ class Recorder:
         return Trace(
             definition=name, workload=workload, solution=candidate.name, evaluation=evaluation
         )
+
+
+def _entry(trace: Trace) -> _Entry | None:
+    """None for an imported trace, or one that a later version wrote."""
+    if trace.evaluation is None:
+        return None
+    try:
+        entry = _Entry(
+            trace.workload, trace.evaluation, Evidence.model_validate(trace.evaluation.fib_apply)
+        )
+    except ValueError:
+        return None
+    return entry if not entry.passed or (entry.evidence.device and entry.evidence.host) else None
+
+
+def _key(workload: Workload) -> tuple[str, frozenset[tuple[str, int]]]:
+    return workload.uuid, frozenset(workload.axes.items())
 
 
 def _correctness(errors: Errors) -> Correctness:

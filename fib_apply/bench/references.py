@@ -47,7 +47,10 @@ def _agrees(definition: Definition, op: Op) -> bool:
     if definition.reference == ours.reference:
         return True
     reference = reference_of(definition)
-    case = op.between(op.ladder([Size(4, 64)], small=True)[-1])
+    # Long requests, so that a window shows.
+    case = op.between(
+        max(op.ladder([Size(4, 64)], small=True), key=lambda c: (sum(c.lengths), c.rows))
+    )
     for magnitude in op.magnitudes:
         inputs = op.inputs(case, torch.device("cpu"), magnitude)
         outputs = zip(ours.outputs, op.reference(inputs), reference(inputs), strict=True)

@@ -1,61 +1,137 @@
-"""The process in which solutions run, so that a crash or a device fault costs only their job."""
+"""The processes in which a dataset's code runs, so that a crash or a fault costs one trace.
 
+A supervisor imports torch once, never touches the GPU, and forks a process whenever the driver
+hands it a connection. It runs none of a dataset's code, so it is free to notice that the driver
+has gone, however that happened, and to end the process.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import os
+import pickle
+import signal
 import sys
+import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
 
 from fib_apply import cpu_backend
-from fib_apply.bench.messages import Order, Plan, Request
-from fib_apply.dispatch import switchboard
-from fib_apply.errors import UserError
-from fib_apply.log import summarise
+from fib_apply.bench.messages import Dossier, Fetch, Hello, Order, Outcome
+from fib_apply.data import Trace
+
+_PR_SET_PDEATHSIG = 1
+_NO_GPU = 3
 
 
-def prepare_process() -> None:
-    """Load flashinfer, on the CPU back end if need be, with its adapters listening."""
+def supervise(control: Any) -> None:
+    for module in ("exam", "paths", "planning", "sweep"):
+        importlib.import_module(f"fib_apply.bench.{module}")
+    status = _wait(_fork(functools.partial(_greet, control)))
+    if status == _NO_GPU:  # with a GPU, importing flashinfer would initialise it
+        cpu_backend.install()
+        for module in ("flashinfer", "fib_apply.kernels.catalog"):
+            with contextlib.suppress(Exception):  # whoever needs it will report this
+                importlib.import_module(module)
+    elif status:
+        sys.exit(status)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    while True:
+        with Connection(recv_handle(control)) as connection:
+            os.set_inheritable(connection.fileno(), False)
+            process = _fork(functools.partial(_serve, connection, control))
+        try:
+            control.recv()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process, signal.SIGKILL)
+            status = _wait(process)
+        control.send(status)
+
+
+def _fork(main: Callable[[], int]) -> int:
+    """The child leads a process group, so that its compilers can be ended with it."""
+    if process := os.fork():
+        os.setpgid(process, process)
+        return process
+    status = 1
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if sys.platform == "linux":  # in case the supervisor is killed outright
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        status = main()
+    except (EOFError, ConnectionError):
+        pass  # the driver has gone
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _wait(process: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+
+
+def _greet(control: Any) -> int:
     import torch
 
-    if not torch.cuda.is_available():
-        cpu_backend.install()
-    try:
-        import flashinfer  # noqa: F401
-    except Exception as error:
-        raise UserError(
-            f"flashinfer cannot be imported ({summarise(error)}). Without a GPU, install the "
-            "`cpu` extra."
-        ) from error
-    from fib_apply.bench import timing
-    from fib_apply.dispatch.candidate import Choice
+    from fib_apply import hardware
 
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    name = hardware.identify(hardware.default_index()).name
+    control.send(Hello(name, gpus, bool(torch.version.hip)))
+    return 0 if gpus else _NO_GPU
+
+
+def _serve(connection: Any, control: Any) -> int:
+    import torch
+
+    from fib_apply.bench import planning, timing
+
+    def fetch(path: str) -> bytes:
+        connection.send(Fetch(path))
+        if not isinstance(answer := connection.recv(), bytes):
+            raise answer
+        return answer
+
+    control.close()
+    sys.stdout = sys.stderr  # the same file, but unbuffered: this process ends by being killed
     torch.set_grad_enabled(False)
     timing.use_side_stream()
-    # Chooses nothing, but has the adapters observe plans.
-    switchboard.choosers.append(lambda call: Choice())
-    switchboard.refresh()
+    torch.seed()
+    while True:
+        message = connection.recv()
+        if isinstance(message, Dossier):
+            connection.send(planning.plan(message, fetch, connection.send))
+        else:
+            connection.send(_work(message, fetch, connection.send))
 
 
-def serve(connection: "Connection[object, object]") -> None:
-    request = connection.recv()
-    assert isinstance(request, Request)
-    try:
-        prepare_process()
-        from fib_apply import hardware
-        from fib_apply.bench.jobs import Planner
-        from fib_apply.bench.sweep import Sweep
+def _work(order: Order, fetch: Callable[[str], bytes], send: Callable[[Any], None]) -> Outcome:
+    from fib_apply.bench.exam import Exam
+    from fib_apply.bench.jobs import Job
+    from fib_apply.bench.paths import AdapterPath, ReferencePath, load_flashinfer
+    from fib_apply.bench.sweep import Sweep
 
-        device = hardware.default_index()
-        planner = Planner(request, small=device == hardware.CPU_INDEX)
-        jobs = planner.jobs()
-    except (UserError, OSError) as error:
-        connection.send(UserError(str(error)))
-        return
-    name = hardware.identify(device).name
-    connection.send(Plan(name, [job.label for job in jobs], planner.borrowed, planner.notes))
-    while isinstance(order := connection.recv(), Order):
-        connection.send(Sweep(jobs[order.job], request, connection.send).run(order.excluded))
+    job = pickle.loads(order.job)
+    if not isinstance(job, Job):
+        return Exam(ReferencePath(job, order.config, fetch), order, send).run()
+    if obstacle := load_flashinfer():
+        return Outcome(remark=f"not measured: {obstacle}")
+    if job.solution:
+        return Exam(AdapterPath(job, order.config), order, send).run()
+
+    def note(message: Any) -> None:
+        send(sweep.recorder.noted(message) if isinstance(message, Trace) else message)
+
+    sweep = Sweep(job, order.config, note)
+    return sweep.run(order.excluded)
 
 
 if __name__ == "__main__":
-    try:
-        serve(Connection(int(sys.argv[1])))
-    except (EOFError, ConnectionError):
-        sys.exit(1)  # the driver has gone
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    with contextlib.suppress(EOFError, ConnectionError):  # the driver has gone
+        supervise(Connection(descriptor))

@@ -1,43 +1,92 @@
-"""Check and time solutions against flashinfer, on this GPU.
+"""Check and time solutions, on this machine's GPUs or on a Ray cluster's.
 
-Measures the shipped kernels and the dataset's own solutions on its workloads, and stores the
-evidence that FIB_ENABLE_APPLY=1 acts on. A dataset without workloads gets the standard ones.
+Measures the shipped kernels and the dataset's own solutions on its workloads: against flashinfer,
+or against the reference of a definition that no adapter computes. It stores the evidence that
+FIB_ENABLE_APPLY=1 acts on. A dataset without workloads gets the standard ones.
 This executes the dataset's code: it is no sandbox.
 """
 
 import argparse
+import dataclasses
+import logging
+from typing import TYPE_CHECKING
 
 from fib_apply import settings
 from fib_apply.errors import UserError
+from fib_apply.log import logger
+
+if TYPE_CHECKING:
+    from fib_apply.bench.config import BenchmarkConfig
+
+LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--local", metavar="PATH", action="append", help="a dataset (default: FIB_DATASET_PATH)")
-    add("--definitions", metavar="NAME", nargs="+", default=[], help="only these definitions")
-    add("--solutions", metavar="NAME", nargs="+", default=[], help="only these solutions")
-    add("--warmup-runs", metavar="N", type=int, default=10, help="untimed calls first (10)")
-    add("--iterations", metavar="N", type=int, default=50, help="eager calls timed together (50)")
-    add("--num-trials", metavar="N", type=int, default=3, help="checks and timings per size (3)")
-    add("--timeout", metavar="SECONDS", type=float, default=300, help="for a solution's step (300)")
+    add("--definitions", metavar="NAME", nargs="+", help="only these definitions")
+    add("--solutions", metavar="NAME", nargs="+", help="only these solutions")
+    add("--resume", action="store_true", help="skip whatever has current evidence")
+    add("--save-results", action=switch, default=True, help="add the traces to the dataset (on)")
+    add("--warmup-runs", metavar="N", type=int, help="untimed calls first (10)")
+    add("--iterations", metavar="N", type=int, help="eager calls timed together (50)")
+    add("--num-trials", metavar="N", type=int, help="checks and timings per size (3)")
+    add("--rtol", metavar="X", type=float, help="relative tolerance (default: by dtype)")
+    add("--atol", metavar="X", type=float, help="absolute tolerance (default: by dtype)")
+    add(
+        "--required-matched-ratio",
+        metavar="X",
+        type=float,
+        help="the share of elements that must be within tolerance (1, or 0.95 for MoE)",
+    )
+    add(
+        "--timeout",
+        dest="timeout_seconds",
+        metavar="SECONDS",
+        type=float,
+        help="for one step of a solution, such as its build (300)",
+    )
+    add("--profile-baseline", action=switch, help="time a reference as its solutions are (on)")
+    add("--use-isolated-runner", action=switch, help="a new process for each shipped kernel too")
+    add("--ray", metavar="ADDRESS", nargs="?", const=True, help="use a Ray cluster's GPUs")
+    add("--config", metavar="FILE", help="a YAML file of BenchmarkConfig's fields")
+    add("--log-level", type=str.upper, choices=LEVELS, default="INFO", help="DEBUG: every trace")
 
 
 def main(options: argparse.Namespace) -> int:
-    from fib_apply.bench.messages import Request
     from fib_apply.report.terminal import run_and_report
 
-    if options.warmup_runs < 0 or min(options.iterations, options.num_trials, options.timeout) <= 0:
-        raise UserError("counts and --timeout must be positive; only --warmup-runs may be 0")
-    for path in options.local or [None]:
-        request = Request(
-            settings.dataset_path(path),
-            options.definitions,
-            options.solutions,
-            options.warmup_runs,
-            options.iterations,
-            options.num_trials,
-            options.timeout,
-        )
-        if not run_and_report(request):
-            raise UserError(f"nothing in {request.root} could be measured")
+    config = _config(options)
+    logger.setLevel(options.log_level)
+    if options.log_level == "DEBUG":
+        logger.addHandler(logging.StreamHandler())
+    for root in map(settings.dataset_path, options.local or [None]):
+        quiet = options.log_level in ("WARNING", "ERROR")
+        if not run_and_report(root, config, options.save_results, options.resume, quiet):
+            raise UserError(f"nothing in {root} could be measured")
     return 0
+
+
+def _config(options: argparse.Namespace) -> "BenchmarkConfig":
+    from pydantic import ValidationError
+
+    from fib_apply.bench.config import BenchmarkConfig
+
+    names = (field.name for field in dataclasses.fields(BenchmarkConfig))
+    given = {name: value for name in names if (value := getattr(options, name, None)) is not None}
+    try:
+        config = BenchmarkConfig(**given)
+    except ValidationError as error:
+        flag = str(error.errors()[0]["loc"][0]).removesuffix("_seconds").replace("_", "-")
+        raise UserError(
+            f"--{flag} is out of range ({error.errors()[0]['msg'].lower()}). Numbers must be "
+            "positive; only --warmup-runs may be 0."
+        ) from None
+    try:
+        return BenchmarkConfig.from_yaml(options.config, **given) if options.config else config
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the file"
+        raise UserError(f"{options.config}: {place}: {first['msg']}") from None
+    except ValueError as error:
+        raise UserError(f"{options.config}: {error}") from None

@@ -12,8 +12,8 @@ from rich import box
 from rich.table import Table
 
 from fib_apply import settings
-from fib_apply.bench.driver import child_environment
-from fib_apply.bench.messages import Request
+from fib_apply.bench.config import BenchmarkConfig
+from fib_apply.bench.workers import child_environment
 from fib_apply.data import BuildSpec, Solution, SourceFile, SupportedLanguages, TraceSet
 from fib_apply.errors import UserError
 from fib_apply.report.terminal import plain_console, run_and_report
@@ -70,7 +70,7 @@ def tour(size: str | None) -> int:
 
         say("2. Measure: fib-apply run. To show a refusal, we add a solution with the wrong eps.")
         _add_wrong_solution(dataset)
-        run_and_report(Request(root, num_trials=3 if on_gpu else 1))
+        run_and_report(root, BenchmarkConfig(num_trials=3 if on_gpu else 1))
 
         forced = {} if on_gpu else {"FIB_MIN_SPEEDUP": "0"}
         say(f"\n3. Apply: {settings.APPLY}=1" + ("" if on_gpu else ", forced by FIB_MIN_SPEEDUP=0"))

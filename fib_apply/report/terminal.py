@@ -1,16 +1,18 @@
 """Runs a benchmark in a terminal: a progress bar, then a table."""
 
-import functools
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import geometric_mean
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.driver import Driver
-from fib_apply.bench.messages import Label, Outcome, Request
+from fib_apply.bench.messages import Label, Outcome
+from fib_apply.data import EvaluationStatus, TraceSet
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -21,42 +23,54 @@ def plain_console(stderr: bool = False) -> Console:
     return console
 
 
-def run_and_report(request: Request) -> list[tuple[Label, Outcome]]:
+def run_and_report(
+    root: Path,
+    config: BenchmarkConfig | None = None,
+    save: bool = True,
+    resume: bool = False,
+    quiet: bool = False,
+) -> list[tuple[Label, Outcome]]:
     console, errors = plain_console(), plain_console(stderr=True)
+    errors.quiet = quiet
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    results = []
-    with Driver(request) as driver, Progress(*columns, console=errors, transient=True) as progress:
+    with Progress(*columns, console=errors, transient=True) as progress:
         task = progress.add_task("Reading the dataset", total=None)
-        plan = driver.start()
-        for number, label in enumerate(plan.jobs):
-            text = (
-                f"{number + 1}/{len(plan.jobs)} {label.definition} ({label.form}) {label.solution}"
-            )
-            progress.update(task, description=text, total=len(plan.jobs), completed=number)
-            if not errors.is_terminal:
-                errors.print(text)
-            advance = functools.partial(_advance, progress, task, number)
-            results.append((label, driver.run(number, advance)))
+        with Driver(TraceSet.from_path(root), config or BenchmarkConfig(), save, resume) as driver:
+            tickets = driver.plan()
+            shares = [0.0] * len(tickets)
+            unbegun = set(range(len(tickets)))
+
+            def advance(number: int, share: float) -> None:
+                label, shares[number] = tickets[number].label, share
+                text = f"{label.definition} ({label.form}) {label.solution}"
+                text = f"{number + 1}/{len(tickets)} {text}"
+                progress.update(task, description=text, total=len(tickets), completed=sum(shares))
+                if number in unbegun and not errors.is_terminal:
+                    errors.print(text)
+                unbegun.discard(number)
+
+            results = driver.run(tickets, advance)
     if results:
-        console.print(_table(plan.device, results))
-    for label, outcome in results:
-        if remark := outcome.remark or _why_no_win(outcome):
-            console.print(
-                f"{label.solution} on {label.definition} ({label.form}): {remark}", soft_wrap=True
-            )
-    for note in plan.notes:
-        console.print(f"Note: {note}", soft_wrap=True)
+        console.print(_table(driver.devices, results))
+    lines = [f"{label}: {text}" for label, outcome in results if (text := _remark(outcome))]
+    lines += [f"Note: {note}" for note in driver.notes]
+    if results:
+        count = sum(map(len, driver.traces.values()))
+        fate = f"added to {root}" if save else "not saved"
+        lines.append(f"New traces: {count}, {fate}." + " The rest were current." * resume)
+    for line in lines:
+        console.print(line, soft_wrap=True)
     return results
 
 
-def _advance(progress: Progress, task: TaskID, jobs_done: int, share: float) -> None:
-    progress.update(task, completed=jobs_done + share)
-
-
 def _table(device: str, results: Sequence[tuple[Label, Outcome]]) -> Table:
+    baselines = {
+        "the reference" if label.form == "reference" else "flashinfer" for label, _ in results
+    }
+    baseline = " or ".join(sorted(baselines))
     table = Table(
-        title=f"Against flashinfer on {device}",
-        caption="flashinfer's time over the solution's: geometric mean (least-greatest)",
+        title=f"Against {baseline} on {device}",
+        caption=f"{baseline}'s time over the solution's: geometric mean (least-greatest)",
         box=box.SIMPLE_HEAD,
     )
     for heading in ("Definition", "Call", "Solution"):
@@ -66,7 +80,8 @@ def _table(device: str, results: Sequence[tuple[Label, Outcome]]) -> Table:
     for label, outcome in results:
         wins = (f"{n}/{outcome.sizes}" for n in (outcome.eager_wins, outcome.captured_wins))
         figures = (_ratios(outcome.device_ratios), _ratios(outcome.host_ratios), *wins)
-        refused = ("refused", "", "", "")
+        failed = outcome.remark.partition(":")[0] in list(EvaluationStatus)
+        refused = ("refused" if failed else "not run", "", "", "")
         table.add_row(
             label.definition, label.form, label.solution, *(figures if outcome.sizes else refused)
         )
@@ -77,5 +92,9 @@ def _ratios(ratios: Sequence[float]) -> str:
     return f"{geometric_mean(ratios):.3g}x ({min(ratios):.3g}-{max(ratios):.3g})" if ratios else ""
 
 
-def _why_no_win(outcome: Outcome) -> str:
-    return "" if outcome.eager_wins or outcome.captured_wins else "correct, but wins nowhere"
+def _remark(outcome: Outcome) -> str:
+    if outcome.failures > 1:
+        return f"{outcome.remark} (one of {outcome.failures} failures)"
+    if outcome.remark or outcome.eager_wins or outcome.captured_wins:
+        return outcome.remark
+    return "correct, but wins nowhere"

@@ -21,7 +21,6 @@ import fib_apply
 from fib_apply import hardware
 from fib_apply.adapters.base import Form
 from fib_apply.bench import timing
-from fib_apply.bench.messages import Request
 from fib_apply.dispatch import switchboard
 from fib_apply.dispatch.evidence import installed_versions
 from fib_apply.report.terminal import run_and_report
@@ -114,7 +113,7 @@ def main() -> None:
             with fib_apply.enable_tracing(root):
                 for shape in shapes:
                     sides_of(shape)[0][0][0]()
-            run_and_report(Request(Path(root)))
+            run_and_report(Path(root))
         with fib_apply.enable_apply(root):
             report(shapes)
 

@@ -1,0 +1,55 @@
+"""Selects what a run will measure, and gathers it for workers. None of it is executed here."""
+
+from collections.abc import Sequence
+
+from fib_apply import settings
+from fib_apply.bench.messages import Dossier
+from fib_apply.data import TraceSet, files
+from fib_apply.errors import UserError
+
+
+class Selection:
+    def __init__(self, dataset: TraceSet, wanted: Sequence[str]) -> None:
+        self.notes = [str(problem) for problem in dataset.problems]
+        self._dataset = dataset
+        # For each definition, the dataset that its workloads come from.
+        self._sources = {name: dataset for name, each in dataset.workloads.items() if each}
+        if not self._sources or set(wanted) - set(self._sources):
+            shipped = TraceSet.from_path(settings.SHIPPED_DATASET)
+            self._sources = dict.fromkeys(shipped.workloads, shipped) | self._sources
+            if not wanted:
+                self.notes.append("the dataset has no workloads, so the standard ones are measured")
+        if unknown := set(wanted) - set(self._sources):
+            where = dataset.root or "the dataset"
+            raise UserError(f"{where} has no workloads for {', '.join(sorted(unknown))}")
+        self.dossiers = []
+        for name in sorted(set(wanted) or self._sources):
+            try:
+                self.dossiers.append(self._dossier(name))
+            except (ValueError, OSError) as error:
+                self.notes.append(f"{name} is skipped: {error}")
+        if not wanted:
+            idle = {name for name, each in dataset.solutions.items() if each} - set(self._sources)
+            self.notes += [f"{name} has solutions, but no workloads" for name in sorted(idle)]
+
+    def blob(self, definition: str, path: str) -> bytes | Exception:
+        root = self._sources[definition].root
+        assert root is not None  # or its workload would not be runnable
+        try:
+            return files.path_inside(root, path).read_bytes()
+        except (ValueError, OSError) as error:
+            return error
+
+    def _dossier(self, name: str) -> Dossier:
+        source = self._sources[name]
+        definition = self._dataset.definitions.get(name) or source.definitions.get(name)
+        if definition is None:
+            raise ValueError("its definition is absent")
+        judge = TraceSet(source.root, {name: definition})
+        listed = [trace.workload for trace in source.workloads[name]]
+        counts = b"{}"
+        if source.root:
+            path = files.record_path(source.root, "counts", definition.op_type, name, ".json")
+            counts = files.read_document(path) if path.exists() else counts
+        workloads = [(each, judge.why_not_runnable(name, each)) for each in listed]
+        return Dossier(definition, workloads, self._dataset.solutions.get(name, []), counts)

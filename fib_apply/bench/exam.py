@@ -1,0 +1,238 @@
+"""Runs one job of a dataset's own solution, which is trusted with nothing."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+import torch
+
+from fib_apply import hardware
+from fib_apply.bench import audit, checking, conduct, timing
+from fib_apply.bench.checking import Errors, Mismatch
+from fib_apply.bench.conduct import Misconduct
+from fib_apply.bench.inputs import new_seed
+from fib_apply.bench.jobs import Point
+from fib_apply.bench.judging import Judge
+from fib_apply.bench.messages import Attempt, Order, Outcome, Progress
+from fib_apply.bench.observing import Observer
+from fib_apply.bench.paths import Path
+from fib_apply.bench.records import Recorder, log_of, status_of
+from fib_apply.bench.rigs import NotRunnable, Rig, TimedRig
+from fib_apply.bench.stage import Calls
+from fib_apply.data import EvaluationStatus, Trace
+from fib_apply.dispatch.evidence import Clock
+from fib_apply.errors import Declined
+from fib_apply.log import summarise
+
+ROUNDS_PER_TRIAL = 3
+SLOW_MICROSECONDS = 50_000  # a slower reference is timed only as it is checked against
+
+
+class _Spent(Exception):
+    """This process can run nothing more. The driver knows why from the last `Attempt`."""
+
+
+class Exam:
+    def __init__(self, path: Path, order: Order, send: Callable[[Any], None]) -> None:
+        self.path, self.order, self.config, self.send = path, order, order.config, send
+        self.on_gpu = torch.cuda.is_available()
+        gpu = hardware.identify(hardware.default_index())
+        now = datetime.now(timezone.utc).isoformat()
+        self.recorder = Recorder(path.job, gpu, now, order.config.tolerances)
+        self.remark = ""
+        self._blamed = False
+        self._ours = self._theirs = Attempt(None)
+
+    def run(self) -> Outcome:
+        path, recorder = self.path, self.recorder
+        try:
+            self.send(Attempt(None, untrusted=path.standalone))
+            recorder.form = path.prepare()
+        except (Exception, SystemExit) as error:
+            return Outcome(remark=f"not measured: {summarise(error)}")
+        recorder.recall(self.order.history, path.candidate.digest)
+        numbered = enumerate(path.job.points)
+        left = {n: p for n, p in numbered if n not in self.order.abandoned and not recorder.has(p)}
+        try:
+            if left and not self._ended() and self._build([*left.values()]):
+                for number, point in left.items():
+                    self._examine(number, point)
+                    self.send(Progress((number + 1) / len(path.job.points)))
+                    if self._ended():
+                        break
+        except _Spent:
+            return Outcome(remark=self.remark, worker_spent=True)
+        return recorder.outcome((), self.remark)
+
+    def _ended(self) -> bool:
+        return not self.path.standalone and self.recorder.has_failed(self.path.candidate)
+
+    def _build(self, points: Sequence[Point]) -> bool:
+        points = points if self.path.standalone else points[:1]
+        status = EvaluationStatus.COMPILE_ERROR
+        first, *others = (self._failure(point, Errors(), status, "") for point in points)
+        self._ours, self._verify = Attempt(first, others), conduct.seal()
+        try:
+            with self._blaming():
+                self.path.build()
+        except (Exception, SystemExit) as error:
+            status = EvaluationStatus.RUNTIME_ERROR if isinstance(error, Misconduct) else status
+            for point in points:
+                self._fail(point, Errors(), status, error)
+            return False
+        return True
+
+    def _examine(self, number: int, point: Point) -> None:
+        standalone, judge = self.path.standalone, Judge(self.config)
+        blame = self._failure(point, Errors(), EvaluationStatus.RUNTIME_ERROR, "")
+        self._ours = Attempt(blame, point=number if standalone else None)
+        self._theirs = Attempt(None, point=number, untrusted=standalone)
+        self._blamed = False
+        self.send(self._theirs)
+        try:
+            self.send(self.recorder.noted(self._measure(point, judge)))
+        except _Spent:
+            raise
+        except (Exception, SystemExit) as error:
+            blamed = self._blamed or isinstance(error, Mismatch | Misconduct)
+            if blamed and not isinstance(error, Declined):
+                status = status_of(error, EvaluationStatus.RUNTIME_ERROR)
+                self._fail(point, judge.errors, status, error)
+                self.send(Attempt(None, point=self._ours.point))  # its trace is written
+            else:
+                reason = str(error) if isinstance(error, NotRunnable) else summarise(error)
+                self.remark = self.remark or f"{point.workload.axes} is not runnable: {reason}"
+                self.send(self._theirs)
+            if isinstance(error, Misconduct | MemoryError | torch.OutOfMemoryError):
+                raise _Spent from error
+            try:
+                timing.synchronize()
+                self._verify()
+            except (RuntimeError, Misconduct):
+                raise _Spent from error
+
+    def _measure(self, point: Point, judge: Judge) -> Trace:
+        observer = Observer(judge, self._blaming)
+        for number, make in enumerate(self.path.checks(point)):
+            checked = observer.check_new(make)
+            if number == 0:
+                self._time_reference(checked, observer.reference_times)
+            del checked
+        self.path.examine(point, judge, self._blaming)
+
+        rig = self.path.timed(point)
+        times = observer.reference_times[1:] or observer.reference_times
+        slow = min(done for _, done in times) > SLOW_MICROSECONDS
+        untimed = self.path.standalone and (slow or not self.config.profile_baseline)
+        if not untimed:
+            rig.stock[0]()
+        with self._blaming():
+            rig.ours[0]()
+        replay = self._capture("solution", rig.ours) if self.on_gpu else rig.ours[0]
+        with self._blaming():
+            if self.on_gpu and replay and not rig.replays_well(replay):
+                replay = None
+        device, host = self._clocks(rig, bool(replay), times if untimed else None)
+
+        # After the timing, and at the addresses that it used.
+        between = (lambda: None) if untimed else rig.stock[0]
+        with self._blaming():
+            audit.refuse_remembering(rig, lambda: audit.eager_time(rig.ours[0])[2], between)
+            if replay and self.on_gpu:
+                audit.refuse_remembering(rig, lambda: audit.replay_time(replay), lambda: None)
+        rig.refill(new_seed())
+        observer.check(rig, rig.ours[0], warm=True)
+        observer.check_results_are_new(rig)
+        facts = self.path.facts(rig) | {"capturable": bool(replay)}
+        rig.shorten()
+        if replay and (self.on_gpu or not self.path.standalone):
+            rig.refill(new_seed())
+            observer.check(rig, replay)
+
+        facts |= {"overwrites": sorted(observer.overwritten), "loosened": judge.loosened}
+        facts |= {} if judge.matches_reference else {"definition": ""}
+        reference_us = device.stock if self.path.standalone else min(done for _, done in times)
+        measured = judge.errors, device, host, reference_us / 1e3, facts
+        self.remark = self.remark or "; ".join(judge.remarks)
+        return self.recorder.passed(self.path.candidate, point, *measured, "; ".join(judge.remarks))
+
+    def _time_reference(self, rig: Rig, times: list[tuple[float, float]]) -> None:
+        """Its first call pays for loading kernels, so it gets another, or two if it is quick."""
+        checked_again = self.path.standalone and self.config.num_trials > 1
+        if self.config.profile_baseline and not checked_again:
+            while len(times) < 3 and sum(done for _, done in times[1:]) < 20_000:
+                times.append(audit.eager_time(rig.stock[0])[1:])
+
+    def _clocks(
+        self, rig: TimedRig, capturable: bool, known: Sequence[tuple[float, float]] | None
+    ) -> tuple[Clock, Clock]:
+        """The device's and the host's. `known` stands for a baseline that is not to be timed."""
+        config = self.config
+        rounds = config.num_trials * (ROUNDS_PER_TRIAL if self.on_gpu else 1)
+        host: list[list[float]] = [[issued for issued, _ in known or ()], []]
+        device: list[list[float]] = [[done for _, done in known or ()], []]
+        sides = {1: rig.ours} if known else {0: rig.stock, 1: rig.ours}
+        rig.refill(new_seed())
+        with self._blaming():
+            for _ in range(rounds):
+                for side, calls in sides.items():  # one by one, as their speeds may be far apart
+                    issued, done = timing.eager_samples(
+                        [calls], config.warmup_runs, config.iterations, 1
+                    )
+                    host[side] += issued[0]
+                    device[side] += done[0]
+        if capturable and self.on_gpu:
+            if self.path.standalone and not (known or self._capture("reference", rig.stock)):
+                del sides[0]
+            with self._blaming():
+                replayed = timing.device_samples([*sides.values()], rounds)
+            for side, samples in zip(sides, replayed, strict=True):
+                device[side] = samples
+        return timing.clock(*device), timing.clock(*host)
+
+    def _capture(self, side: str, calls: Calls) -> Callable[[], Any] | None:
+        """A function that replays the first call, unless that waits for the device."""
+        if side in self.order.uncapturable:
+            return None
+        ours = side == "solution"
+        with self._blaming() if ours else contextlib.nullcontext():
+            if not checking.can_be_captured(calls):
+                return None
+        self.send(Attempt(None, capturing=side, untrusted=True))
+        try:
+            graph, returned = timing.capture(calls[0])
+        except (Exception, SystemExit) as error:
+            if ours and "unjoined" in str(error):
+                raise Misconduct("it leaves work on a stream that it does not wait for") from error
+            raise _Spent from error  # a failed capture leaves torch's generator capturing
+        self.send(self._theirs)
+
+        def replay() -> Any:
+            graph.replay()
+            return returned
+
+        return replay
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        """Whatever goes wrong inside is the solution's fault."""
+        verify, self._blamed = self._verify, True
+        self.send(self._ours)
+        stream = torch.cuda.current_stream() if self.on_gpu else None
+        yield
+        verify()
+        if stream is not None and stream != torch.cuda.current_stream():
+            raise Misconduct("it leaves another stream current")
+        timing.synchronize()
+        self._blamed = False
+        self.send(self._theirs)
+
+    def _failure(self, point: Point, errors: Errors, status: EvaluationStatus, log: str) -> Trace:
+        return self.recorder.failed(self.path.candidate, point, errors, status, log)
+
+    def _fail(
+        self, point: Point, errors: Errors, status: EvaluationStatus, error: BaseException
+    ) -> None:
+        self.send(self.recorder.noted(self._failure(point, errors, status, log_of(error))))
+        self.remark = self.remark or f"{status.value}: {summarise(error)}"

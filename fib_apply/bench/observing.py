@@ -1,0 +1,108 @@
+"""Makes one call each way on a rig, and holds the solution to all that the baseline did."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fib_apply import hardware
+from fib_apply.bench import audit, conduct
+from fib_apply.bench.checking import Mismatch
+from fib_apply.bench.fences import Fence, bits, poison
+from fib_apply.bench.judging import Judge
+from fib_apply.bench.paths import Blaming
+from fib_apply.bench.rigs import Rig, Tensors
+from fib_apply.builders import WrongDtype
+
+HOLD_UP = 25  # some 5 ms: long enough for a call to be issued
+
+
+class Observer:
+    """For one solution on one workload."""
+
+    def __init__(self, judge: Judge, blaming: Blaming) -> None:
+        self.judge, self.blaming = judge, blaming
+        self.device = hardware.torch_device(hardware.default_index())
+        self.overwritten: set[str] = set()
+        self.reference_times: list[tuple[float, float]] = []
+
+    def check_new(self, make: Callable[[], Rig]) -> Rig:
+        torch.seed()  # or a solution that seeds the generator would see the same inputs again
+        with Fence(self.device) as fence:
+            rig = make()
+        self.check(rig, rig.ours[0])
+        if fence.breached():
+            raise Mismatch("it wrote outside the tensors that it was given")
+        return rig
+
+    def check(self, rig: Rig, call: Callable[[], Any], warm: bool = False) -> None:
+        """The solution goes first, so that the baseline's result is nowhere in memory."""
+        inputs = rig.inputs()
+        before = {name: bits(tensor).clone() for name, tensor in inputs.items()}
+        for destination in rig.destinations:
+            poison(destination)
+        threads = threading.enumerate() if warm else None
+        with self.blaming():
+            if warm and self.device.type != "cpu":
+                _deliver_late(inputs, before)
+            with Fence(self.device) as fence:
+                returned = call()
+            conduct.refuse_threads(threads)
+            # At once, and on this stream: what is written later or elsewhere comes too late.
+            got = {name: _copy(name, each) for name, each in rig.results(returned).items()}
+        changed = _restore(inputs, before)
+        if fence.breached():
+            raise Mismatch("it wrote outside a tensor that it allocated, or outside an output")
+        del returned, fence
+
+        for destination in rig.destinations:
+            poison(destination)
+        returned, *times = audit.eager_time(rig.stock[0])
+        if rig.primary:
+            self.reference_times.append((times[0], times[1]))
+        expected = {n: torch.as_tensor(each).clone() for n, each in rig.results(returned).items()}
+        allowed = _restore(inputs, before) | {*rig.may_overwrite}
+        rig.submit(self.judge, got, expected)
+        if spoiled := ", ".join(sorted(changed - allowed)):
+            raise Mismatch(f"it overwrote {spoiled}, which {rig.baseline} does not")
+        if rig.primary:
+            self.overwritten |= changed
+
+    def check_results_are_new(self, rig: Rig) -> None:
+        with self.blaming():
+            first, second = (rig.results(rig.ours[0]()) for _ in range(2))
+        given = {each.data_ptr() for each in (*rig.inputs().values(), *rig.destinations)}
+        for name, result in first.items():
+            if result.numel() and result.data_ptr() in {second[name].data_ptr()} - given:
+                raise Mismatch(f"it returns one buffer as every call's {name}, spoiling the last")
+
+
+def _deliver_late(inputs: Tensors, values: Tensors) -> None:
+    """Work on a stream that does not wait for the current one then reads zeros."""
+    floats = [name for name, tensor in inputs.items() if tensor.is_floating_point()]
+    for name in floats:
+        bits(inputs[name]).zero_()
+    torch.cuda.synchronize()
+    audit.keep_busy(HOLD_UP)
+    for name in floats:
+        bits(inputs[name]).copy_(values[name])
+
+
+def _restore(inputs: Tensors, values: Tensors) -> set[str]:
+    """Returns the names of those that had changed."""
+    changed = {
+        name for name, tensor in inputs.items() if not torch.equal(bits(tensor), values[name])
+    }
+    for name in changed:
+        if inputs[name].shape != values[name].shape:
+            raise Mismatch(f"it changed the shape of {name}")
+        bits(inputs[name]).copy_(values[name])
+    return changed
+
+
+def _copy(name: str, result: Tensor) -> Tensor:
+    if type(result) is not Tensor:  # it could compute when looked at, or claim to equal anything
+        raise WrongDtype(f"{name} is a {type(result).__name__}, and not a plain tensor")
+    return torch.clone(result)

@@ -1,0 +1,194 @@
+"""The two baselines for a dataset's solution, as the rigs on which each has it checked."""
+
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from fib_apply import builders, hardware
+from fib_apply.adapters.base import Form
+from fib_apply.bench import sampling
+from fib_apply.bench.checking import Mismatch
+from fib_apply.bench.config import BenchmarkConfig
+from fib_apply.bench.inputs import Fetch, Inputs, stored_inputs
+from fib_apply.bench.jobs import Job, Point, ReferenceJob
+from fib_apply.bench.judging import Judge
+from fib_apply.bench.references import reference_of
+from fib_apply.bench.rigs import AdapterRig, OpRig, ReferenceRig, Rig, TimedRig
+from fib_apply.bench.stage import Stage
+from fib_apply.dispatch import switchboard
+from fib_apply.dispatch.candidate import Candidate, Choice
+from fib_apply.log import summarise
+from fib_apply.ops.sizes import Case
+
+Blaming = Callable[[], AbstractContextManager[None]]  # around code of the solution's
+# The small one makes an epsilon matter. The large one overflows an unguarded exponential.
+MAGNITUDES = (1e-3, 32.0)
+DRAWS = 1 << 18  # enough to notice that the likeliest token comes up 5% too often
+DRAWING_SECONDS = 60
+DRAWING_ELEMENTS = 1 << 24
+
+
+@functools.cache
+def load_flashinfer() -> str | None:
+    """Import flashinfer with its adapters listening. Returns why that fails, if it does."""
+    try:
+        import flashinfer  # noqa: F401
+    except Exception as error:
+        return (
+            f"flashinfer cannot be imported ({summarise(error)}). Without a GPU, install the "
+            "`cpu` extra."
+        )
+    # Chooses nothing, but has the adapters observe plans.
+    switchboard.choosers.append(lambda call: Choice())
+    switchboard.refresh()
+    return None
+
+
+class Path(ABC):
+    job: Job | ReferenceJob
+    standalone: bool  # whether each point's trace stands alone, or one failure voids them all
+
+    def __init__(self, job: Job | ReferenceJob, config: BenchmarkConfig) -> None:
+        assert job.solution is not None
+        self.job, self.config, self.solution = job, config, job.solution
+        self.candidate = Candidate(job.solution.name, job.solution.digest, {}, job.solution)
+        self.device = hardware.torch_device(hardware.default_index())
+
+    def prepare(self) -> Form:
+        """Runs nothing of the solution's. Returns the form in which it will be called."""
+        self.reference = reference_of(self.job.definition)
+        return self.job.form
+
+    def build(self) -> None:
+        self.function = builders.build(self.solution, self.job.definition.model_dump(mode="json"))
+
+    @abstractmethod
+    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+        """Each makes a rig with fresh inputs. The first is a primary one."""
+
+    @abstractmethod
+    def timed(self, point: Point) -> TimedRig: ...
+
+    def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:  # noqa: B027
+        """Whatever single calls cannot show."""
+
+    def facts(self, rig: TimedRig) -> dict[str, Any]:
+        """For the evidence."""
+        return {}
+
+
+class AdapterPath(Path):
+    job: Job
+    standalone = False
+
+    def prepare(self) -> Form:
+        super().prepare()
+        stage = Stage(self.job.op, self.job.form, self.job.points[0].case)
+        stage.stock[0]()
+        return stage.read()[0].form  # the back end may be another than traced
+
+    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+        op, count = self.job.op, self.config.num_trials
+        common = self.job.definition, self.reference, self.function
+        yield lambda: OpRig(op, *common, op.inputs(point.case, self.device))
+        for magnitude in (op.magnitudes * count)[: max(count, len(op.magnitudes))]:
+            yield functools.partial(self._rig, point.case, magnitude)
+        yield functools.partial(self._rig, op.between(point.case))
+
+    def timed(self, point: Point) -> TimedRig:
+        return self._rig(point.case, for_timing=True)
+
+    def facts(self, rig: TimedRig) -> dict[str, Any]:
+        assert isinstance(rig, AdapterRig)
+        call, _, tensors = rig.stage.read()
+        return {"strided_cache": rig.stage.site.adapter.strided_cache(call, tensors)}
+
+    def _rig(self, case: Case, magnitude: float = 1.0, for_timing: bool = False) -> AdapterRig:
+        stage = Stage(self.job.op, self.job.form, case, magnitude, for_timing)
+        return AdapterRig(stage, self.candidate, case, magnitude)
+
+
+class ReferencePath(Path):
+    standalone = True
+
+    def __init__(self, job: ReferenceJob, config: BenchmarkConfig, fetch: Fetch) -> None:
+        super().__init__(job, config)
+        self._fetch, self._sampler = fetch, sampling.is_sampler(job.definition)
+        self._stored: dict[str, Any] = {}  # of the point being measured
+        self._verdict_at_length: tuple[str | None, int] | None = None
+
+    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+        axes, definition = point.workload.axes, self.job.definition
+        self._stored = stored = stored_inputs(point.workload, self._fetch)
+        for _ in range(self.config.num_trials):
+            yield functools.partial(self._rig, axes, stored, primary=True)
+        for magnitude in () if self._sampler else MAGNITUDES:
+            yield functools.partial(self._rig, axes, stored, magnitude)
+        # Only a definition knows how its sizes may vary together, and only in prose.
+        free = [a for a in definition.var_axes if not any(a in c for c in definition.constraints)]
+        if free and not any(isinstance(value, torch.Tensor) for value in stored.values()):
+            size = axes.get(free[0], 1)
+            awkward = {**axes, free[0]: size * 3 // 4 | 1 if size > 3 else size + 1}
+            yield functools.partial(self._rig, awkward, stored)
+
+    def timed(self, point: Point) -> TimedRig:
+        return self._rig(point.workload.axes, self._stored, cold=True)
+
+    def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:
+        """A short test at every batch size, and a long one once."""
+        if not self._sampler:
+            return
+        # Stored probabilities may hold ties, which leave the right distribution open.
+        scalars = {n: value for n, value in self._stored.items() if not torch.is_tensor(value)}
+        if self._verdict_at_length is None:
+            self._verdict_at_length = self._draw_at_length(point.workload.axes, scalars, blaming)
+        fault, count = self._verdict_at_length
+        if count < DRAWS:
+            judge.remarks.append(f"only {count} draws were made in time, so a small bias may hide")
+        rig = self._rig(point.workload.axes, scalars)
+        assert isinstance(rig, sampling.SamplerRig)
+        with blaming():
+            draws = rig.draws(rig.ours[0], self.config.sampling_validation_trials)
+        if fault := fault or sampling.Law(rig.values).bias(draws):
+            raise Mismatch(fault)
+
+    def _draw_at_length(
+        self, axes: Mapping[str, int], scalars: Mapping[str, Any], blaming: Blaming
+    ) -> tuple[str | None, int]:
+        definition = self.job.definition
+        batch, vocabulary = definition.inputs["probs"].shape or []
+        width = {**axes, **definition.const_axes}[vocabulary]
+        rig = self._rig({**axes, batch: min(max(DRAWING_ELEMENTS // width, 8), 1024)}, scalars)
+        assert isinstance(rig, sampling.SamplerRig)
+        law = sampling.Law(rig.values)
+        sampling.require_known(law.bias(rig.draws(rig.stock[0], 1)))
+        parts: list[torch.Tensor] = []
+        count, end = 0, time.monotonic() + DRAWING_SECONDS
+        while count < DRAWS and time.monotonic() < end:
+            with blaming():
+                parts.append(rig.draws(rig.ours[0], min(len(parts) + 1, 16)))
+            count += parts[-1].numel()
+        return law.bias(torch.cat(parts, 1), self.config.sampling_tvd_threshold), count
+
+    def _rig(
+        self,
+        axes: Mapping[str, int],
+        stored: Mapping[str, Any],
+        magnitude: float = 1.0,
+        primary: bool = False,
+        cold: bool = False,
+    ) -> ReferenceRig:
+        definition = self.job.definition
+        source = (sampling.SamplerInputs if self._sampler else Inputs)(
+            definition, axes, stored, self.device
+        )
+        magnitude = magnitude if source.scaled else 1.0
+        kind = sampling.SamplerRig if self._sampler else ReferenceRig
+        rig = kind(definition, self.reference, self.function, source, magnitude, cold)
+        rig.primary = primary
+        return rig

@@ -1,0 +1,177 @@
+"""Turns what a dataset holds on one definition into jobs."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pydantic
+import torch
+
+from fib_apply import ops
+from fib_apply.adapters.base import Form, adapters
+from fib_apply.bench.inputs import Fetch, stored_inputs
+from fib_apply.bench.jobs import Job, Point, ReferenceJob
+from fib_apply.bench.messages import Attempt, Dossier, Plan, Ticket
+from fib_apply.bench.paths import load_flashinfer
+from fib_apply.bench.references import bound_op
+from fib_apply.data import Workload
+from fib_apply.log import summarise
+from fib_apply.ops.base import Op
+from fib_apply.ops.sizes import Case
+from fib_apply.tracing import workloads
+from fib_apply.tracing.workloads import Origin
+
+# The most frequent workloads are measured, and the ladder spans the others. A dataset's own
+# solutions get more, since flashinfer-bench's apply knows only the exact sizes.
+MOST_TRACED, MOST_FOR_OWN = 32, 128
+# Interpreted kernels take about 30 ms a program.
+SMALL_ROWS, SMALL_TOKENS = 16, 1024
+_COUNTS = pydantic.TypeAdapter(dict[str, dict[str, int]])
+
+
+def plan(dossier: Dossier, fetch: Fetch, send: Callable[[Any], None]) -> Plan:
+    planner = _Planner(dossier, fetch, send)
+    try:
+        jobs = planner.jobs()
+    except (Exception, SystemExit) as error:  # its reference is somebody's code
+        jobs = []
+        planner.notes.append(f"{dossier.definition.name} is skipped: {summarise(error)}")
+    tickets = [Ticket(job.label, pickle.dumps(job), job.solution is None) for job in jobs]
+    return Plan(tickets, planner.notes, [*planner.kernels])
+
+
+class _Planner:
+    def __init__(self, dossier: Dossier, fetch: Fetch, send: Callable[[Any], None]) -> None:
+        self.dossier, self.fetch, self.send = dossier, fetch, send
+        self.definition, self.small = dossier.definition, not torch.cuda.is_available()
+        self.notes: list[str] = []
+        self.kernels: dict[str, Any] = {}
+        if importlib.util.find_spec("triton"):
+            from fib_apply.kernels.catalog import kernels
+
+            self.kernels = kernels()
+        else:
+            self.notes.append("Triton is not installed, so the shipped kernels are left out")
+
+    def jobs(self) -> list[Job | ReferenceJob]:
+        traced = []
+        for workload, _ in self.dossier.workloads:
+            with contextlib.suppress(ValueError):  # which `_points` reports
+                traced += [_origin(workload)[1]] if workload.fib_apply else []
+        self.send(Attempt(None, untrusted=True))
+        bound = bound_op(self.definition, dict.fromkeys(traced))
+        self.send(Attempt(None))
+        if not (bound or traced):
+            return [*self._against_reference()]
+        if obstacle := load_flashinfer():
+            self.notes.append(obstacle)
+            return [*self._against_reference()]
+        groups: dict[tuple[Op, Form], list[Point]] = defaultdict(list)
+        for op, form, point in self._points(bound):
+            groups[op, form].append(point)
+
+        jobs: list[Job | ReferenceJob] = []
+        own = self.dossier.solutions
+        for (op, form), seen in groups.items():
+            common = self.definition, op == bound, op, form
+            points = self._with_ladder(op, form, seen, MOST_TRACED)
+            served = [name for name, kernel in self.kernels.items() if kernel.serves(op)]
+            jobs += [Job(*common, points, name, None) for name in served]
+            if op == bound and own:
+                points = self._with_ladder(op, form, seen, MOST_FOR_OWN)
+                jobs += [Job(*common, points, each.name, each) for each in own]
+            elif own:
+                self.notes.append(
+                    f"the solutions of {self.definition.name} serve no flashinfer call: its "
+                    f"reference is not the maths of the traced calls, {op}"
+                )
+        if own and groups and all(op != bound for op, _ in groups):
+            jobs += self._against_reference()
+        return jobs
+
+    def _against_reference(self) -> list[ReferenceJob]:
+        listed = self.dossier.workloads
+        self._note_skipped([f"it is not runnable ({reason})" for _, reason in listed if reason])
+        runnable = {each.model_dump_json(): Point(each) for each, reason in listed if not reason}
+        if runnable and not self.dossier.solutions:
+            self.notes.append(
+                f"{self.definition.name} is skipped: it has no solutions, and no adapter computes "
+                "its reference"
+            )
+        solutions = self.dossier.solutions if runnable else ()
+        return [ReferenceJob(self.definition, [*runnable.values()], each) for each in solutions]
+
+    def _points(self, bound: Op | None) -> Iterator[tuple[Op, Form, Point]]:
+        try:
+            counts = _COUNTS.validate_json(self.dossier.counts)
+        except ValueError:
+            counts = {}
+            self.notes.append(f"the call counts of {self.definition.name} cannot be read")
+        skipped = []
+        for workload, obstacle in self.dossier.workloads:
+            try:
+                origin, op = _origin(workload) if workload.fib_apply else (None, bound)
+                if op is None:
+                    raise ValueError("no adapter computes its reference")
+                case = self._case(op, origin, workload, obstacle)
+            except (ValueError, LookupError, OSError) as error:
+                skipped.append(f"it is not runnable ({error})")
+                continue
+            calls = sum(counts.get(workload.uuid, {}).values())
+            point = Point(workload, case, origin.capacity if origin else 0, calls)
+            adapter = next(each for each in adapters().values() if each.op_class is type(op))
+            for form in [origin.form] if origin else adapter.usual_forms():
+                yield op, form, point
+        self._note_skipped(skipped)
+
+    def _note_skipped(self, reasons: list[str]) -> None:
+        if reasons:
+            self.notes.append(
+                f"{len(reasons)} of {len(self.dossier.workloads)} workloads of "
+                f"{self.definition.name} are skipped, the first because {reasons[0]}"
+            )
+
+    def _case(
+        self, op: Op, origin: Origin | None, workload: Workload, obstacle: str | None
+    ) -> Case:
+        if origin and origin.lengths:
+            lengths = tuple(length for length, count in origin.lengths for _ in range(count))
+            return Case(len(lengths), lengths, layout=origin.layout)
+        if obstacle:
+            raise ValueError(obstacle)
+        case = op.case(workload.axes, stored_inputs(workload, self.fetch))
+        if not case.rows:
+            raise ValueError("the batch is empty")
+        return dataclasses.replace(case, layout=origin.layout if origin else {})
+
+    def _with_ladder(self, op: Op, form: Form, seen: list[Point], most: int) -> list[Point]:
+        seen = sorted(seen, key=lambda point: -point.calls)
+        traced = [op.size(point.case)._replace(capacity=point.capacity) for point in seen]
+        usual = seen[0].case
+        points = {}
+        for case in op.ladder(traced, self.small):
+            case = dataclasses.replace(case, scalars=usual.scalars, layout=usual.layout)
+            runs = workloads.runs_of(case.lengths)
+            origin = Origin(op=op.constants, form=form, lengths=runs, layout={**case.layout})
+            workload = Workload(uuid=origin.uuid(case.rows), axes=op.axes(case), inputs={})
+            points[case] = Point(workload, case)
+        real = [point for point in seen if not self.small or _is_small(point.case)][:most]
+        for point in real:
+            points.pop(point.case, None)
+        return sorted([*points.values(), *real], key=lambda point: op.size(point.case))
+
+
+def _origin(workload: Workload) -> tuple[Origin, Op]:
+    try:
+        origin = Origin.model_validate(workload.fib_apply)
+        return origin, ops.from_constants(origin.op)
+    except (ValueError, LookupError, TypeError):
+        raise ValueError("this version of fib-apply cannot read how it was traced") from None
+
+
+def _is_small(case: Case) -> bool:
+    return case.rows <= SMALL_ROWS and sum(case.lengths) <= SMALL_TOKENS
