@@ -1,6 +1,5 @@
 """Workers on the nodes of a Ray cluster: a `LocalWorker` in an actor, for each GPU."""
 
-import os
 import threading
 from typing import Any
 
@@ -11,9 +10,8 @@ from fib_apply.log import summarise
 
 
 class Cluster:
-    def __init__(self, address: str | None) -> None:
-        """Without an address, Ray finds a running cluster, or else starts one on this machine."""
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    def __init__(self, address: str) -> None:
+        """An application that has called `ray.init` keeps its connection."""
         try:
             import ray
         except ImportError:
@@ -22,7 +20,7 @@ class Cluster:
         self._connected_here = not ray.is_initialized()
         if self._connected_here:
             try:
-                ray.init(address, include_dashboard=False, logging_level="WARNING")
+                ray.init(address, logging_level="WARNING")
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise UserError(f"Ray cannot be reached: {summarise(error)}") from error
 

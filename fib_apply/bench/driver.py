@@ -109,7 +109,7 @@ class Driver:
 
     def _workers(self) -> list[Worker]:
         if ray := self.config.ray:
-            cluster = Cluster(None if ray is True else ray)
+            cluster = Cluster("auto" if ray is True else ray)
             return self._resources.enter_context(contextlib.closing(cluster)).workers()
         try:
             return one_per_gpu(self._resources.enter_context(contextlib.closing(LocalWorker())))

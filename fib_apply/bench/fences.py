@@ -40,9 +40,9 @@ class Fence(TorchFunctionMode):
         nbytes = result.untyped_storage().nbytes() + 2 * BAND_BYTES
         buffer = torch.full((nbytes,), POISON, dtype=torch.uint8, device=self._device)
         self._buffers.append(buffer)
-        fenced = result.new_empty(0).set_(
-            buffer.untyped_storage(), BAND_BYTES // result.itemsize, result.shape, result.stride()
-        )
+        # A storage of its own, since `as_strided` counts its offset from the storage's start.
+        inner = buffer.untyped_storage()[BAND_BYTES : nbytes - BAND_BYTES]
+        fenced = result.new_empty(0).set_(inner, 0, result.shape, result.stride())
         return fenced if func in _EMPTY else fenced.copy_(result)
 
     def breached(self) -> bool:
