@@ -29,6 +29,7 @@ Blaming = Callable[[], AbstractContextManager[None]]  # around code of the solut
 # The small one makes an epsilon matter. The large one overflows an unguarded exponential.
 MAGNITUDES = (1e-3, 32.0)
 DRAWS = 1 << 18  # enough to notice that the likeliest token comes up 5% too often
+DRAW_STAGES = (DRAWS // 8, DRAWS, DRAWS * 3, DRAWS * 8)  # the last two only to settle a doubt
 DRAWING_SECONDS = 60
 DRAWING_ELEMENTS = 1 << 24
 
@@ -169,11 +170,17 @@ class ReferencePath(Path):
         sampling.require_known(law.bias(rig.draws(rig.stock[0], 1)))
         parts: list[torch.Tensor] = []
         count, end = 0, time.monotonic() + DRAWING_SECONDS
-        while count < DRAWS and time.monotonic() < end:
-            with blaming():
-                parts.append(rig.draws(rig.ours[0], min(len(parts) + 1, 16)))
-            count += parts[-1].numel()
-        return law.bias(torch.cat(parts, 1), self.config.sampling_tvd_threshold), count
+        for goal in DRAW_STAGES:
+            while count < goal and time.monotonic() < end:
+                with blaming():
+                    parts.append(rig.draws(rig.ours[0], min(len(parts) + 1, 16)))
+                count += parts[-1].numel()
+            verdict = law.test(torch.cat(parts, 1))
+            if verdict.fault or count < goal or (count >= DRAWS and not verdict.doubtful):
+                break
+        if verdict.distance > self.config.sampling_tvd_threshold:
+            return f"the distributions are {verdict.distance:.3g} apart", count
+        return verdict.fault, count
 
     def _rig(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from fib_apply.data import Definition
 FALSE_ALARMS = 1e-7  # the chance that one test rejects an exact sampler is below this
 ROUNDING = 2e-4  # how far float32 sums may move a cumulative probability
 RANKS = 32  # the likeliest tokens are counted one by one
+DOUBT = 4.5  # three standard deviations
 REPLAYS = 100
 
 
@@ -49,6 +50,12 @@ class SamplerInputs(Inputs):
             tensor.data.copy_(values)
 
 
+class Verdict(NamedTuple):
+    fault: str | None
+    doubtful: bool = False  # more draws might find one
+    distance: float = 0.0  # total variation, over the likeliest ranks
+
+
 class Law:
     """What each row's draw should follow: the k likeliest tokens, then the nucleus among those."""
 
@@ -79,13 +86,16 @@ class Law:
         count = int((self.probs.gather(1, draws) < self.least[:, None]).sum())
         return f"{count} of {draws.numel()} draws are of excluded tokens" if count else None
 
-    def bias(self, draws: Tensor, most_distance: float = 1.0) -> str | None:
+    def bias(self, draws: Tensor) -> str | None:
+        return self.test(draws).fault
+
+    def test(self, draws: Tensor) -> Verdict:
         """Counts many events, and names one that happened too seldom or too often.
 
         Chernoff's bound holds for any number of draws, and for rows whose chances differ.
         """
         if reason := self.forbidden(draws):
-            return reason
+            return Verdict(reason)
         rows, vocabulary = self.probs.shape
         ids = torch.arange(vocabulary, device=draws.device)
         ranks = torch.empty_like(self.tokens).scatter_(1, self.tokens, ids.expand(rows, -1))
@@ -115,12 +125,12 @@ class Law:
         surprise = trials * (seen.xlogy(seen / near) + (1 - seen).xlogy((1 - seen) / (1 - near)))
         worst = int(surprise.argmax())
         if surprise[worst] > math.log(2 * len(names) / FALSE_ALARMS):
-            return (
+            return Verdict(
                 f"{names[worst]} came up in {seen[worst]:.2%} of {int(trials[worst])} draws, "
                 f"not {chance[worst]:.2%}"
             )
         distance = float(rank[:, :RANKS].diff(dim=0).abs().sum()) / 2
-        return f"the distributions are {distance:.3g} apart" if distance > most_distance else None
+        return Verdict(None, bool(surprise[: len(events)].max() > DOUBT), distance)
 
 
 class SamplerRig(ReferenceRig):
