@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from filelock import FileLock
+from torch.utils.dlpack import from_dlpack
 
 from fib_apply import hardware
 from fib_apply.builders import toolchain
@@ -26,8 +27,12 @@ from fib_apply.data import Solution, SupportedBindings
 from fib_apply.data.solution import DEVICE_SUFFIXES, HOST_SUFFIXES
 
 LANGUAGES = ("cpp", "cuda", "hip")
-_TARGET_VARIABLES = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
-_TARGET_VARIABLES += ("TVM_FFI_CUDA_ARCH_LIST", "TVM_FFI_ROCM_ARCH_LIST")
+_TARGET_VARIABLES = (
+    "TORCH_CUDA_ARCH_LIST",
+    "PYTORCH_ROCM_ARCH",
+    "TVM_FFI_CUDA_ARCH_LIST",
+    "TVM_FFI_ROCM_ARCH_LIST",
+)
 
 
 def load(solution: Solution) -> Callable[..., Any]:
@@ -67,7 +72,7 @@ def _build(solution: Solution, folder: Path, binding: Callable[..., str]) -> Non
     with tempfile.TemporaryDirectory(prefix="build_", dir=folder) as name:
         scratch = Path(name)
         paths = write_sources(solution, scratch / "sources")
-        includes, libraries = toolchain.dependency_flags(solution.spec.dependencies, platform)
+        includes, libraries = toolchain.flags(solution.spec.dependencies, platform)
         try:
             built = binding(
                 f"fib_{scratch.name}_{solution.digest[:16]}",
@@ -91,7 +96,7 @@ def _with_torch(name: str, paths: Sequence[Path], platform: str | None, **option
         _included(path, number, path.suffix) if names.count(path.name) > 1 else str(path)
         for number, path in enumerate(paths)
     ]
-    module: Any = cpp_extension.load(  # type: ignore[no-untyped-call]
+    module: Any = cpp_extension.load(
         name, sources, extra_cflags=["-O2"], with_cuda=bool(platform), **options
     )
     sys.modules[name] = module
@@ -108,8 +113,6 @@ def _with_tvm_ffi(name: str, paths: Sequence[Path], platform: str | None, **opti
     ]
     if platform == "hip":
         options["backend"] = "hip"
-    elif platform:  # for host files that include the runtime's headers
-        options["extra_include_paths"].append(str(toolchain.home(platform) / "include"))
     build = importlib.import_module("tvm_ffi.cpp").build
     return str(build(name, cpp_files=host, cuda_files=device, **options))
 
@@ -141,7 +144,7 @@ def _tvm_ffi() -> Any:
 def _returning_torch(entry: Callable[..., Any], module: Any) -> Callable[..., Any]:
     def convert(value: Any) -> Any:
         if hasattr(value, "__dlpack__"):
-            return value if isinstance(value, torch.Tensor) else torch.from_dlpack(value)
+            return value if isinstance(value, torch.Tensor) else from_dlpack(value)
         return [convert(each) for each in value] if isinstance(value, Sequence) else value
 
     def call(*arguments: Any, _keep_loaded: Any = module) -> Any:
@@ -161,5 +164,7 @@ def _environment(binding_version: str) -> str:
 
 def _diagnosis(output: str) -> str:
     """The compiler's first error, which its command lines would bury, and then all of it."""
-    first = re.search(r"^.*(\berror\b ?(#\S+)?:|\bfatal\b *:|undefined \w+).*$", output, re.M)
+    first = re.search(
+        r"^.*(\berror\b ?(#\S+)?:|\bfatal\b *:|undefined |cannot find ).*$", output, re.M
+    )
     return f"{first.group().strip()}\n{output}" if first else output
