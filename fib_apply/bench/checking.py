@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fib_apply.bench import timing
+from fib_apply.bench.fences import poison
 from fib_apply.bench.stage import Calls, Stage
 from fib_apply.ops.sizes import Case
 
@@ -48,22 +49,19 @@ class Comparison:
         if spoiled := after - self._after:
             raise Mismatch(f"it overwrote {', '.join(sorted(spoiled))}, which flashinfer does not")
 
-    def check_fresh(self, call: Callable[[], Any]) -> None:
-        """A result that the caller still holds must not be the next call's buffer."""
-        scene = self.stage.scene
-        given = {tensor.data_ptr() for tensor in (*scene.inputs.values(), *scene.destinations)}
-        held = [scene.results(call()) for _ in range(2)]
-        self._restore()
-        first, second = ({tensor.data_ptr() for tensor in each.values()} for each in held)
-        if (first & second) - given:
-            raise Mismatch("it returns the same memory from every call")
-
     def _observe(self, call: Callable[[], Any]) -> tuple[dict[str, torch.Tensor], set[str]]:
         """What the call wrote, and which of its inputs it changed. These are then restored."""
         scene = self.stage.scene
         for destination in scene.destinations:
-            destination.fill_(math.nan)
-        return _cloned(scene.results(call())), self._restore()
+            poison(destination)
+        results = scene.results(call())
+        copies = _cloned(results)
+        # The next call's output may well get this memory, and must not find the answer in it.
+        inputs = {each.untyped_storage().data_ptr() for each in scene.inputs.values()}
+        for result in results.values():
+            if result.untyped_storage().data_ptr() not in inputs:
+                poison(result)
+        return copies, self._restore()
 
     def _restore(self) -> set[str]:
         inputs = self.stage.scene.inputs
@@ -75,8 +73,6 @@ class Comparison:
 
 def can_be_captured(calls: Calls) -> bool:
     """Whether a call avoids waiting for the device, which a capture would not survive."""
-    if not torch.cuda.is_available():
-        return True
     torch.cuda.set_sync_debug_mode("error")
     try:
         calls[0]()

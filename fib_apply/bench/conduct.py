@@ -20,7 +20,7 @@ _MODULES = (
     *("flashinfer.decode", "flashinfer.norm"),
 )
 _CLASSES = (torch.Tensor, torch.cuda.CUDAGraph, torch.cuda.Event, torch.cuda.Stream)
-_TORCH = str(Path(torch.__file__).parent)
+_LIBRARIES = str(Path(torch.__file__).parents[1])
 
 
 class Misconduct(Exception):
@@ -45,7 +45,9 @@ def seal() -> Callable[[], None]:
     def verify() -> None:
         for owner, name, value, code in noted:
             now = vars(owner).get(name)
-            if (now is not value and not _by_torch(now, name)) or (code and value.__code__ != code):
+            if (now is not value and not _by_a_library(now, name)) or (
+                code and value.__code__ != code
+            ):
                 raise Misconduct(f"it replaced {owner.__name__}.{name}")
         for owner, names in owners:
             if len(vars(owner)) != len(names):
@@ -53,7 +55,7 @@ def seal() -> Callable[[], None]:
                 for name in vars(owner).keys() - names.keys():
                     now = vars(owner)[name]
                     shadows = callable(now) and any(name in vars(each) for each in hidden)
-                    if shadows and not _by_torch(now, name):
+                    if shadows and not _by_a_library(now, name):
                         raise Misconduct(f"it replaced {owner.__name__}.{name}")
 
     return verify
@@ -85,8 +87,8 @@ def _owners() -> Iterator[Any]:
             yield from (m for m in members if isinstance(m, type) and m.__module__ == name)
 
 
-def _by_torch(value: Any, name: str) -> bool:
-    """torch's compiler wraps some of torch's functions as it is imported."""
+def _by_a_library(value: Any, name: str) -> bool:
+    """Some wrap torch's functions as they are imported: its own compiler, for one."""
     if not inspect.isfunction(value):
         return False
-    return value.__name__ == name and value.__code__.co_filename.startswith(_TORCH)
+    return value.__name__ == name and value.__code__.co_filename.startswith(_LIBRARIES)

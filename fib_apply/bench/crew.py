@@ -38,7 +38,7 @@ class Crew:
                 self._left -= 1
                 if not self._left:
                     raise UserError(f"no worker is left: {result}")
-                logger.warning("fib_apply: a worker is lost, and the others go on: %s", result)
+                logger.warning("fib_apply: a worker cannot start, so the others go on: %s", result)
             elif isinstance(result, BaseException):
                 raise result
             else:
@@ -61,7 +61,9 @@ class Crew:
                 number, task = numbered
                 try:
                     self._results.put((number, task(worker)))
-                except Lost:
+                except Lost as error:
+                    if not self._closed:
+                        logger.warning("fib_apply: a worker is lost, so its job moves: %s", error)
                     self._tasks.put(numbered)
                     worker.start()
         except BaseException as error:

@@ -71,6 +71,7 @@ class Driver:
             where = self.dataset.root or "the dataset"
             raise UserError(f"{where} has no solution named {', '.join(sorted(unknown))}")
         tickets = [ticket for plan in plans for ticket in plan.tickets]
+        tickets.sort(key=lambda each: not each.shipped)  # they share a process and its compilers
         return [each for each in tickets if each.label.solution in wanted or not wanted]
 
     def run(
@@ -79,7 +80,8 @@ class Driver:
         """`advance` hears a job's number and the share of it that is done, from any thread."""
         courses = [_Course(self, t, functools.partial(advance, n)) for n, t in enumerate(tickets)]
         outcomes = self._crew.map([course.follow for course in courses])
-        return [(ticket.label, outcome) for ticket, outcome in zip(tickets, outcomes, strict=True)]
+        results = zip((ticket.label for ticket in tickets), outcomes, strict=True)
+        return sorted(results, key=lambda result: (result[0].definition, result[0].form))
 
     def store(self, trace: Trace, shipped: bool) -> None:
         assert trace.evaluation is not None

@@ -2,12 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime, timezone
 from typing import Any
 
 import torch
 
-from fib_apply import hardware
 from fib_apply.bench import audit, checking, conduct, timing
 from fib_apply.bench.checking import Errors, Mismatch
 from fib_apply.bench.conduct import Misconduct
@@ -37,9 +35,7 @@ class Exam:
     def __init__(self, path: Path, order: Order, send: Callable[[Any], None]) -> None:
         self.path, self.order, self.config, self.send = path, order, order.config, send
         self.on_gpu = torch.cuda.is_available()
-        gpu = hardware.identify(hardware.default_index())
-        now = datetime.now(timezone.utc).isoformat()
-        self.recorder = Recorder(path.job, gpu, now, order.config.tolerances)
+        self.recorder = Recorder(path.job, order.config.tolerances)
         self.remark = ""
         self._blamed = False
         self._ours = self._theirs = Attempt(None)
@@ -63,7 +59,7 @@ class Exam:
                         break
         except _Spent:
             return Outcome(remark=self.remark, worker_spent=True)
-        return recorder.outcome((), self.remark)
+        return recorder.outcome(self.remark)
 
     def _ended(self) -> bool:
         return not self.path.standalone and self.recorder.has_failed(self.path.candidate)
@@ -71,7 +67,7 @@ class Exam:
     def _build(self, points: Sequence[Point]) -> bool:
         points = points if self.path.standalone else points[:1]
         status = EvaluationStatus.COMPILE_ERROR
-        first, *others = (self._failure(point, Errors(), status, "") for point in points)
+        first, *others = (self.recorder.blame(self.path.candidate, p, status) for p in points)
         self._ours, self._verify = Attempt(first, others), conduct.seal()
         try:
             with self._blaming():
@@ -85,13 +81,13 @@ class Exam:
 
     def _examine(self, number: int, point: Point) -> None:
         standalone, judge = self.path.standalone, Judge(self.config)
-        blame = self._failure(point, Errors(), EvaluationStatus.RUNTIME_ERROR, "")
+        blame = self.recorder.blame(self.path.candidate, point, EvaluationStatus.RUNTIME_ERROR)
         self._ours = Attempt(blame, point=number if standalone else None)
         self._theirs = Attempt(None, point=number, untrusted=standalone)
         self._blamed = False
         self.send(self._theirs)
         try:
-            self.send(self.recorder.noted(self._measure(point, judge)))
+            self.send(self._measure(point, judge))
         except _Spent:
             raise
         except (Exception, SystemExit) as error:
@@ -228,11 +224,8 @@ class Exam:
         self._blamed = False
         self.send(self._theirs)
 
-    def _failure(self, point: Point, errors: Errors, status: EvaluationStatus, log: str) -> Trace:
-        return self.recorder.failed(self.path.candidate, point, errors, status, log)
-
     def _fail(
         self, point: Point, errors: Errors, status: EvaluationStatus, error: BaseException
     ) -> None:
-        self.send(self.recorder.noted(self._failure(point, errors, status, log_of(error))))
+        self.send(self.recorder.failed(self.path.candidate, point, errors, status, log_of(error)))
         self.remark = self.remark or f"{status.value}: {summarise(error)}"

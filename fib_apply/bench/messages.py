@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.data import Definition, Solution, Trace, Workload
 
-Request = BenchmarkConfig
-
 
 @dataclass(frozen=True)
 class Hello:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from fib_apply import settings
+from fib_apply import hardware, settings
 from fib_apply.bench.checking import Errors, Mismatch
 from fib_apply.bench.jobs import Job, Point, ReferenceJob
 from fib_apply.bench.messages import Outcome
@@ -25,7 +25,6 @@ from fib_apply.dispatch import evidence as evidence_rules
 from fib_apply.dispatch import ranges, table
 from fib_apply.dispatch.candidate import Candidate
 from fib_apply.dispatch.evidence import Clock, Evidence, version_key
-from fib_apply.hardware import Gpu
 
 LONGEST_LOG = 8000
 _STATUSES = {
@@ -56,14 +55,14 @@ class _Entry(NamedTuple):
 
     @property
     def config(self) -> bytes:
-        return orjson.dumps(self.evidence.config)
+        return orjson.dumps(self.evidence.config, option=orjson.OPT_SORT_KEYS)
 
 
 class Recorder:
-    def __init__(
-        self, job: Job | ReferenceJob, gpu: Gpu, sweep: str, tolerances: Mapping[str, float] = {}
-    ) -> None:
-        self.job, self.gpu, self.sweep, self.form = job, gpu, sweep, job.form
+    def __init__(self, job: Job | ReferenceJob, tolerances: Mapping[str, float] = {}) -> None:
+        self.job, self.form = job, job.form
+        self.gpu = hardware.identify(hardware.default_index())
+        self.sweep = datetime.now(timezone.utc).isoformat()
         self._standalone = isinstance(job, ReferenceJob)
         self._libs = (
             evidence_rules.toolchain_versions()
@@ -92,12 +91,9 @@ class Recorder:
     def has_failed(self, candidate: Candidate) -> bool:
         return any(not e.passed and e.evidence.config == candidate.config for e in self._entries)
 
-    def noted(self, trace: Trace) -> Trace:
-        """Count a trace that is about to be stored."""
-        entry = _entry(trace)
-        assert entry is not None
-        self._entries.append(entry)
-        return trace
+    def blame(self, candidate: Candidate, point: Point, status: EvaluationStatus) -> Trace:
+        """For the driver to store if this process dies. Unlike the others, it is not counted."""
+        return self._trace(candidate, point, status, self._evidence(candidate, point))
 
     def passed(
         self,
@@ -118,16 +114,19 @@ class Recorder:
             speedup_factor=_short(reference_ms / latency_ms),
         )
         blocks = {"log": log, "correctness": _correctness(errors), "performance": performance}
-        return self._trace(candidate, point, EvaluationStatus.PASSED, evidence, **blocks)
+        return self._counted(
+            self._trace(candidate, point, EvaluationStatus.PASSED, evidence, **blocks)
+        )
 
     def failed(
         self, candidate: Candidate, point: Point, errors: Errors, status: EvaluationStatus, log: str
     ) -> Trace:
         numerical = status is EvaluationStatus.INCORRECT_NUMERICAL
         blocks = {"log": log, "correctness": _correctness(errors) if numerical else None}
-        return self._trace(candidate, point, status, self._evidence(candidate, point), **blocks)
+        evidence = self._evidence(candidate, point)
+        return self._counted(self._trace(candidate, point, status, evidence, **blocks))
 
-    def outcome(self, failed: Collection[Candidate], remark: str) -> Outcome:
+    def outcome(self, remark: str) -> Outcome:
         """Counts the sizes at which apply would now substitute this solution."""
         points = {_key(point.workload): point for point in self.job.points}
         standing = self._standing()
@@ -147,6 +146,12 @@ class Recorder:
 
         measured = *wins, ratios("device"), ratios("host")
         return Outcome(len(by_point), *measured, remark, failures=len(failures))
+
+    def _counted(self, trace: Trace) -> Trace:
+        entry = _entry(trace)
+        assert entry is not None
+        self._entries.append(entry)
+        return trace
 
     def _wins(self, points: Collection[Point], standing: list[_Entry]) -> tuple[int, int]:
         """In eager mode, and under capture."""

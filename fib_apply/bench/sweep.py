@@ -1,19 +1,17 @@
-"""Runs one job: searches a solution's configurations, then checks and times the best."""
+"""Runs one job of a shipped kernel: searches its configurations, then checks and times the best."""
 
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import datetime, timezone
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fib_apply import hardware
 from fib_apply.bench import checking, search, timing
 from fib_apply.bench.checking import Comparison, Errors
 from fib_apply.bench.jobs import Job, Point
-from fib_apply.bench.messages import Attempt, Outcome, Progress, Request
+from fib_apply.bench.messages import Attempt, Order, Outcome, Progress
 from fib_apply.bench.records import Recorder, status_of
 from fib_apply.bench.references import reference_of
 from fib_apply.bench.stage import Calls, Stage
@@ -32,26 +30,26 @@ class DeviceSpoiled(Exception):
 
 
 class Sweep:
-    def __init__(self, job: Job, request: Request, send: Callable[[Any], None]) -> None:
-        self.job, self.request, self.send = job, request, send
+    def __init__(self, job: Job, order: Order, send: Callable[[Any], None]) -> None:
+        self.job, self.order, self.send = job, order, send
         self.on_gpu = torch.cuda.is_available()
-        self.gpu = hardware.identify(hardware.default_index())
-        self.recorder = Recorder(job, self.gpu, datetime.now(timezone.utc).isoformat())
+        self.recorder = Recorder(job)  # the user's tolerances are not for shipped kernels
         self.reference = reference_of(job.definition) if job.agrees else job.op.reference
         self.failed: set[Candidate] = set()
         self.remark = ""
 
-    def run(self, excluded: Sequence[Mapping[str, int]]) -> Outcome:
+    def run(self) -> Outcome:
         try:
             stage = self._stage(self.job.points[0])
             stage.stock[0]()
             self.recorder.form = stage.read()[0].form  # the back end may be another than traced
         except Exception as error:
             return Outcome(remark=f"not measured: {summarise(error)}", worker_spent=_spoiled())
-        candidates = [each for each in self._candidates() if each.config not in excluded]
+        candidates = self._candidates()
+        left = {n: point for n, point in enumerate(self.job.points) if not self.recorder.has(point)}
         try:
-            regions = self._search(candidates, stage)
-            for index, point in enumerate(self.job.points):
+            regions = self._search(candidates, stage) if left else {}
+            for index, point in left.items():
                 here = [each for each, region in regions.items() if index in region]
                 with self._skipping(point):
                     self._measure(point, here)
@@ -60,16 +58,18 @@ class Sweep:
                 )
         except DeviceSpoiled:
             return Outcome(remark=self.remark, worker_spent=True)
-        return self.recorder.outcome(self.failed, self.remark)
+        return self.recorder.outcome(self.remark)
 
     def _candidates(self) -> list[Candidate]:
-        job = self.job
-        if job.solution:
-            return [Candidate(job.name, job.solution.digest, {}, job.solution)]
         from fib_apply.kernels.catalog import kernels
 
-        kernel = kernels()[job.name]
-        return [Candidate(job.name, kernel.digest, each) for each in kernel.space(self.gpu.arch)]
+        kernel, recorder = kernels()[self.job.name], self.recorder
+        recorder.recall(self.order.history, kernel.digest)
+        configs = [
+            each for each in kernel.space(recorder.gpu.arch) if each not in self.order.excluded
+        ]
+        candidates = [Candidate(kernel.name, kernel.digest, each) for each in configs]
+        return [each for each in candidates if not recorder.has_failed(each)]
 
     def _search(self, candidates: list[Candidate], stage: Stage) -> dict[Candidate, Sequence[int]]:
         points = self.job.points
@@ -104,43 +104,36 @@ class Sweep:
         return {left[n]: [[*timed][i] for i in region] for n, region in regions.items()}
 
     def _measure(self, point: Point, candidates: list[Candidate]) -> None:
-        op, request = self.job.op, self.request
+        op, config = self.job.op, self.order.config
         if self.failed.issuperset(candidates):
             return
         errors = {each: Errors() for each in candidates}
-        magnitudes = op.magnitudes * request.num_trials
-        trials = [
-            (point.case, m) for m in magnitudes[: max(request.num_trials, len(op.magnitudes))]
-        ]
+        magnitudes = op.magnitudes * config.num_trials
+        trials = [(point.case, m) for m in magnitudes[: max(config.num_trials, len(op.magnitudes))]]
         for case, magnitude in [*trials, (op.between(point.case), 1.0)]:
             comparison = Comparison(Stage(op, self.job.form, case, magnitude))
             for each, calls in self._built(comparison.stage, point, candidates).items():
                 with self._blaming(each, point, errors[each]):
                     comparison.check(calls[0], errors[each])
-                    if each.solution:
-                        comparison.check_fresh(calls[0])
         del comparison
 
         stage = self._stage(point, for_timing=True)
         reference_ms = self._reference_ms(stage)
         call, _, tensors = stage.read()
         strided = stage.site.adapter.strided_cache(call, tensors)
-        rounds = request.num_trials * (ROUNDS_PER_TRIAL if self.on_gpu else 1)
+        rounds = config.num_trials * (ROUNDS_PER_TRIAL if self.on_gpu else 1)
         stage.stock[0]()
         for each, calls in self._built(stage, point, candidates).items():
             with self._blaming(each, point, errors[each]):
-                capturable = not each.solution or checking.can_be_captured(calls)
                 sides = [stage.stock, calls]
                 host, device = timing.eager_samples(
-                    sides, request.warmup_runs, request.iterations, rounds
+                    sides, config.warmup_runs, config.iterations, rounds
                 )
-                if capturable:
-                    device = timing.device_samples(sides, rounds) if self.on_gpu else device
-                    fresh = self._stage(point)
-                    shorter = op.between(point.case)
-                    checking.check_replay(fresh, fresh.substituted(each), shorter, errors[each])
+                device = timing.device_samples(sides, rounds) if self.on_gpu else device
+                fresh, shorter = self._stage(point), op.between(point.case)
+                checking.check_replay(fresh, fresh.substituted(each), shorter, errors[each])
                 clocks = timing.clock(*device), timing.clock(*host)
-                facts = {"capturable": capturable, "strided_cache": strided}
+                facts = {"strided_cache": strided}
                 self.send(
                     self.recorder.passed(each, point, errors[each], *clocks, reference_ms, facts)
                 )
@@ -179,7 +172,7 @@ class Sweep:
         otherwise: EvaluationStatus = EvaluationStatus.RUNTIME_ERROR,
     ) -> Iterator[None]:
         """Whatever goes wrong inside is recorded against `candidate`, which then drops out."""
-        self.send(Attempt(self.recorder.failed(candidate, point, errors, otherwise, "")))
+        self.send(Attempt(self.recorder.blame(candidate, point, otherwise)))
         try:
             yield
             timing.synchronize()

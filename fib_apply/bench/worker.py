@@ -21,7 +21,6 @@ from typing import Any
 
 from fib_apply import cpu_backend
 from fib_apply.bench.messages import Dossier, Fetch, Hello, Order, Outcome
-from fib_apply.data import Trace
 
 _PR_SET_PDEATHSIG = 1
 _NO_GPU = 3
@@ -123,12 +122,7 @@ def _work(order: Order, fetch: Callable[[str], bytes], send: Callable[[Any], Non
         return Outcome(remark=f"not measured: {obstacle}")
     if job.solution:
         return Exam(AdapterPath(job, order.config), order, send).run()
-
-    def note(message: Any) -> None:
-        send(sweep.recorder.noted(message) if isinstance(message, Trace) else message)
-
-    sweep = Sweep(job, order.config, note)
-    return sweep.run(order.excluded)
+    return Sweep(job, order, send).run()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Small datasets to measure, and what a run made of them."""
 
+import time
 from collections import defaultdict
+from pathlib import Path
 
 from fib_apply.bench import Benchmark, BenchmarkConfig
 from fib_apply.data import Definition, Trace, TraceSet, Workload
@@ -94,6 +96,15 @@ def add_sizes(dataset, defined, sizes):
         dataset.add_workload_traces([Trace(definition=defined.name, workload=workload)])
 
 
+def add_workload(dataset, name, uuid, axes, tensors, **scalars):
+    path = dataset.add_workload_blob_tensor(name, uuid, tensors)
+    inputs = {key: {"type": "safetensors", "path": path, "tensor_key": key} for key in tensors}
+    inputs |= {key: {"type": "scalar", "value": value} for key, value in scalars.items()}
+    workload = Workload(uuid=uuid, axes=axes, inputs=inputs)
+    dataset.add_workload_traces([Trace(definition=name, workload=workload)])
+    return dataset.root / path
+
+
 def own(dataset):
     return [each.name for listed in dataset.solutions.values() for each in listed]
 
@@ -118,3 +129,17 @@ def statuses(listed):
 
 def fresh(tmp_path_factory):
     return TraceSet.from_path(tmp_path_factory.mktemp("dataset"))
+
+
+def running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def wait_until(condition, seconds=300):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.05)

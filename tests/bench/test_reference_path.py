@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fib_apply.data import Trace, TraceSet, Workload, read_definitions
+from fib_apply.data import TraceSet, read_definitions
 from tests.bench import datasets
-from tests.bench.datasets import RIGHT_GEMM, RIGHT_NORM, definition, statuses
+from tests.bench.datasets import RIGHT_GEMM, RIGHT_NORM, add_workload, definition, statuses
 
 MLA, PREFILL = "mla_paged_decode_h16_ckv512_kpe64_ps1", "gqa_ragged_prefill_causal_h32_kv8_d128"
 # As a kernel would: scores in float32, and probabilities rounded to bf16 before they are summed.
@@ -90,15 +90,6 @@ def attention(
     source, shift=1, base=1.4426950408889634, empty="lse[row] = -torch.inf; output[row] = 0"
 ):
     return f"SHIFT, BASE = {shift}, {base}\n{ATTEND}{source.replace('EMPTY', empty)}"
-
-
-def add_workload(dataset, name, uuid, axes, tensors, **scalars):
-    path = dataset.add_workload_blob_tensor(name, uuid, tensors)
-    inputs = {key: {"type": "safetensors", "path": path, "tensor_key": key} for key in tensors}
-    inputs |= {key: {"type": "scalar", "value": value} for key, value in scalars.items()}
-    workload = Workload(uuid=uuid, axes=axes, inputs=inputs)
-    dataset.add_workload_traces([Trace(definition=name, workload=workload)])
-    return dataset.root / path
 
 
 def indices(**lists):

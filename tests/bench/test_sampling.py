@@ -12,7 +12,8 @@ SAMPLER = datasets.sampler(64)
 EXACT = {
     "by_cumulative_sums": sampling(),
     "by_a_race": sampling(
-        "return tokens.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, True))[:, 0]"
+        "race = kept / torch.empty_like(kept).exponential_(); "
+        "return tokens.gather(1, race.argmax(1, True))[:, 0]"
     ),
 }
 BIASED = {

@@ -51,14 +51,15 @@ both_paths = pytest.mark.parametrize("path", [NORM.name, GEMM.name])
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    """Each solution takes a new process, so four runs share the GPU. No test reads their times."""
-    honest, refused = ({n: source for n, (_, source) in d.items()} for d in (HONEST, REFUSED))
-    runs = [datasets.fresh(tmp_path_factory) for _ in range(4)]
-    datasets.add(runs[0], NORM, [8], honest, RIGHT_NORM)
-    datasets.add(runs[1], NORM, [8], refused | {"calls_flashinfer": CALLS_FLASHINFER}, RIGHT_NORM)
-    datasets.add(runs[2], GEMM, [8], honest, RIGHT_GEMM)
-    datasets.add(runs[2], SAMPLER, [4], SAMPLERS)
-    datasets.add(runs[3], GEMM, [8], refused, RIGHT_GEMM)
+    """Each solution takes a new process, so seven runs share the GPU. No test reads times."""
+    sources = {name: source for name, (_, source) in (HONEST | REFUSED).items()}
+    listed = [*sources.items(), ("calls_flashinfer", CALLS_FLASHINFER)]
+    runs = [datasets.fresh(tmp_path_factory) for _ in range(7)]
+    for number, dataset in enumerate(runs[:4]):
+        datasets.add(dataset, NORM, [8], dict(listed[number::4]), RIGHT_NORM)
+    for number, dataset in enumerate(runs[4:6]):
+        datasets.add(dataset, GEMM, [8], dict(listed[number:-1:2]), RIGHT_GEMM)
+    datasets.add(runs[6], SAMPLER, [4], SAMPLERS)
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(runs)) as pool:
         patch.setenv("FIB_CACHE_PATH", str(tmp_path_factory.mktemp("cache")))
         return {n: found for each in pool.map(datasets.measure, runs) for n, found in each.items()}
