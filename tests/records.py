@@ -38,9 +38,9 @@ def marked(mark):
     return solution(f"adds_{mark}", f"def run(x, factor):\n    return x * factor + {mark}\n")
 
 
-def measured(solution, rows, ratio=2.0, definition=SCALE, error=0.0, libs=None, **facts):
+def measured(solution, size, ratio=2.0, definition=SCALE, error=0.0, libs=None, **facts):
     """A trace as `run` writes them. Without a `ratio`, the solution failed."""
-    axes = rows if isinstance(rows, dict) else {"rows": rows}
+    axes = size if isinstance(size, dict) else {"rows": size}
     clock = ratio and {"stock": 10 * ratio, "ours": 10, "spread": [0, 0]}
     ours = {
         "op": evidence.reference_op(definition),

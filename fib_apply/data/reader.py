@@ -19,6 +19,7 @@ from fib_apply.data.trace import Trace
 from fib_apply.data.workload import InputSpec, TaggedInputSpec
 
 NamedT = TypeVar("NamedT", Definition, Solution)
+_MANY_OBJECTS = 10_000
 _INPUT_SPEC: TypeAdapter[InputSpec] = TypeAdapter(TaggedInputSpec)
 
 
@@ -103,6 +104,10 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        # Promotes them unscanned. Not if the application has frozen its own: that would thaw them.
+        if gc.get_count()[0] > _MANY_OBJECTS > gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 
