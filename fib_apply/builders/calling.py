@@ -34,13 +34,12 @@ def inside_solution() -> bool:
 def checked(entry: Callable[..., Any], says_fills: bool, definition: Mapping[str, Any]) -> Function:
     outputs = definition["outputs"]
     dtypes = [torch_dtype(spec["dtype"]) for spec in outputs.values()]
+    expected = list(zip(range(len(dtypes)), outputs, dtypes, strict=True))
     shapes_of = _output_shapes(definition)
     fills = takes_destinations(entry, says_fills, len(definition["inputs"]), list(outputs))
 
     def call(inputs: Any, out: Any, shapes: list[Any], device: torch.device) -> Any:
         nonlocal fills
-        if fills is False:
-            return entry(*inputs)
         if out is None:
             if any(None in shape for shape in shapes):
                 return entry(*inputs)  # nobody else could size the outputs
@@ -69,13 +68,15 @@ def checked(entry: Callable[..., Any], says_fills: bool, definition: Mapping[str
         shapes, device = shapes_of(inputs), device_of(inputs)
         _running.solution = True
         try:
-            results = as_outputs(call(inputs, out, shapes, device), outputs)
+            returned = entry(*inputs) if fills is False else call(inputs, out, shapes, device)
         finally:
             _running.solution = False
-        for name, result, shape, dtype in zip(outputs, results, shapes, dtypes, strict=True):
+        results = as_outputs(returned, outputs)
+        for number, name, dtype in expected:
+            result, shape = results[number], shapes[number]
             if not isinstance(result, Tensor) or (result.shape != shape and _misfit(result, shape)):
                 raise WrongShape(f"{name} is not a tensor of shape {shape}")
-            if result.dtype != dtype or result.device != device:
+            if result.dtype is not dtype or result.device != device:
                 raise WrongDtype(
                     f"{name} is {result.dtype} on {result.device}, not {dtype} on {device}"
                 )
@@ -144,21 +145,22 @@ def takes_destinations(
 
 
 def _output_shapes(definition: Mapping[str, Any]) -> Callable[[Sequence[Any]], list[Shape]]:
-    # Each axis as the input and dimension that give its size, or as -1 and the size itself.
-    places: dict[str, tuple[int, Any]] = {}
+    """Written out as one expression, since loops would cost each call a microsecond."""
+    sizes = {
+        axis: f"{spec['value']:d}"
+        for axis, spec in definition.get("axes", {}).items()
+        if spec["type"] == "const" and spec.get("value") is not None
+    }
     for number, spec in enumerate(definition["inputs"].values()):
-        if not spec.get("optional"):
-            for dimension, axis in enumerate(spec["shape"] or ()):
-                places.setdefault(axis, (number, dimension))
-    for axis, spec in definition.get("axes", {}).items():
-        places.setdefault(axis, (-1, spec.get("value")))
-    sources = [
-        [places.get(axis, (-1, None)) for axis in spec["shape"] or ()]
+        for dimension, axis in enumerate(() if spec.get("optional") else spec["shape"] or ()):
+            sizes.setdefault(axis, f"inputs[{number}].shape[{dimension}]")
+    shapes = (
+        "".join(f"{sizes.get(axis)}, " for axis in spec["shape"] or ())
         for spec in definition["outputs"].values()
-    ]
-    return lambda inputs: [
-        tuple([at if n < 0 else inputs[n].shape[at] for n, at in source]) for source in sources
-    ]
+    )
+    function: Callable[[Sequence[Any]], list[Shape]]
+    function = eval(f"lambda inputs: [{', '.join(f'({shape})' for shape in shapes)}]")
+    return function
 
 
 def _misfit(tensor: Tensor, shape: Shape) -> bool:
