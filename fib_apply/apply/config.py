@@ -1,14 +1,14 @@
 """Which of the measured winners may be substituted, and when they are built."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from fib_apply.configs import Registry
-
-T = TypeVar("T")
+from fib_apply.data import Solution
 
 
 class ApplyConfig(BaseModel):
@@ -39,8 +39,13 @@ class ApplyConfig(BaseModel):
             not limit or float(errors.get(name, 0)) <= limit for name, limit in limits.items()
         )
 
-    def built_ahead(self, winners: Sequence[T]) -> Sequence[T]:
-        return winners[: math.ceil(len(winners) * self.aot_ratio)]
+    def build_ahead(self, winners: Sequence[Solution]) -> None:
+        distinct = list(dict.fromkeys(winners))
+        for solution in distinct[: math.ceil(len(distinct) * self.aot_ratio)]:
+            from fib_apply import builders  # which imports torch
+
+            with contextlib.suppress(builders.BuildError):  # raised again when it is chosen
+                builders.load(solution)
 
 
 class ApplyConfigRegistry(Registry[ApplyConfig]):

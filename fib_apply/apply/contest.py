@@ -1,7 +1,7 @@
 """Which of a definition's solutions the evidence allows at given axes, on one GPU model."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,7 +65,8 @@ class Contest:
 
     def choose(self, axes: Mapping[str, int], captured: bool, margin: float) -> Entrant | None:
         point = tuple(axes[axis] for axis in self._axes)
-        supports = self._supports(point, captured and self._indexed)
+        up_to = captured and self._indexed
+        supports = {each: found for each in self.entrants if (found := each.support(point, up_to))}
         if supports or self._config.on_miss_policy != "use_def_best":
             return _fastest(supports, captured, margin)
         for entrant in self.winners(margin):
@@ -77,21 +78,13 @@ class Contest:
 
     def winners(self, margin: float) -> list[Entrant]:
         """Those that win the most measured sizes come first."""
-        points = dict.fromkeys(point for each in self.entrants for point in each.measured)
-        wins = Counter(
-            _fastest(self._supports(point, False, exact=True), False, margin) for point in points
-        )
-        return [entrant for entrant, _ in wins.most_common() if entrant]
-
-    def _supports(
-        self, point: Point, up_to: bool, exact: bool = False
-    ) -> dict[Entrant, ranges.Support]:
-        return {
-            entrant: support
+        results = (
+            (point, entrant, each)
             for entrant in self.entrants
-            if (point in entrant.measured or not exact)
-            and (support := entrant.support(point, up_to))
-        }
+            for point, cell in entrant.measured.items()
+            for each in cell
+        )
+        return [each for each in ranges.winners(results, margin) if each.digest not in switched_off]
 
     def _by_point(self, findings: Sequence[Finding]) -> dict[Point, list[Evidence]]:
         measured = defaultdict(list)

@@ -147,9 +147,7 @@ class Dispatcher:
                     "unchanged. Trace the application with FIB_ENABLE_TRACING=1, then: "
                     f"fib-apply run --local {shlex.quote(str(self._shelf.root or 'DATASET'))}"
                 )
-            for entrant in config.built_ahead(contest.winners(self._margin)):
-                with contextlib.suppress(builders.BuildError):  # raised again when it is chosen
-                    builders.load(entrant.solution)
+            config.build_ahead([each.solution for each in contest.winners(self._margin)])
         return self._contests[gpu.model]
 
     def _recover(self, culprit: Entrant | None, error: Exception) -> str:

@@ -70,7 +70,7 @@ class ApplyRuntime(Switch):
     def _table(self) -> Table:
         from fib_apply.dispatch.table import Table
 
-        return Table(self._shelf.root or settings.SHIPPED_DATASET, settings.min_speedup())
+        return Table(self._shelf, settings.min_speedup(), self._configs)
 
     @functools.cached_property
     def _shelf(self) -> Shelf:

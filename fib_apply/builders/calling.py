@@ -158,8 +158,9 @@ def _output_shapes(definition: Mapping[str, Any]) -> Callable[[Sequence[Any]], l
         "".join(f"{sizes.get(axis)}, " for axis in spec["shape"] or ())
         for spec in definition["outputs"].values()
     )
-    function: Callable[[Sequence[Any]], list[Shape]]
-    function = eval(f"lambda inputs: [{', '.join(f'({shape})' for shape in shapes)}]")
+    function: Callable[[Sequence[Any]], list[Shape]] = eval(
+        f"lambda inputs: [{', '.join(f'({shape})' for shape in shapes)}]"
+    )
     return function
 
 

@@ -9,6 +9,7 @@ import orjson
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from fib_apply.data.definition import ALLOW_FLAWS, Definition
+from fib_apply.data.solution import Solution
 from fib_apply.data.trace import BLOCKS_BY_STATUS, Evaluation, Trace
 from fib_apply.data.workload import Workload
 
@@ -39,6 +40,13 @@ def _upgrade_definition(definition: Fields) -> None:
     for axis in map(_fields, _fields(definition.get("axes")).values()):
         if axis.get("type") == "const":
             axis.setdefault("value", None)
+
+
+def _upgrade_solution(solution: Fields) -> None:
+    spec, sources = _fields(solution.get("spec")), solution.get("sources")
+    entry_point = spec.get("entry_point")
+    if isinstance(sources, list) and len(sources) == 1 and str(entry_point).isidentifier():
+        spec["entry_point"] = entry_point and f"{_fields(sources[0]).get('path')}::{entry_point}"
 
 
 def _upgrade_trace(trace: Fields) -> None:
@@ -109,6 +117,7 @@ def _fields(value: object) -> Fields:
 _UPGRADES: dict[type[BaseModel], Callable[[Fields], None]] = {
     Definition: _upgrade_definition,
     Evaluation: _upgrade_evaluation,
+    Solution: _upgrade_solution,
     Trace: _upgrade_trace,
     Workload: _upgrade_workload,
 }

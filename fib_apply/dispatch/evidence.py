@@ -10,8 +10,7 @@ import functools
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -19,8 +18,7 @@ import pydantic
 import torch
 
 from fib_apply.adapters.base import Form
-from fib_apply.data import Definition, files
-from fib_apply.log import warn_once
+from fib_apply.data import Definition
 
 LEAST_NOISE = 0.01
 MOST_LOSS = 0.03  # however noisy a measurement, a greater shortfall is a loss
@@ -143,23 +141,3 @@ def finding_of(trace: Mapping[str, Any], gpu_model: str, for_apply: bool = False
     if evaluation["status"] != "PASSED" or (evidence.loosened and not for_apply):
         evidence.device = evidence.host = None
     return Finding(_NAME.validate_python(trace["solution"]), evidence, trace)
-
-
-def current_findings(root: Path, gpu_model: str, for_apply: bool = False) -> Iterator[Finding]:
-    model = orjson.dumps(gpu_model)
-    for folder in ("evidence", "traces"):
-        for path in sorted(filter(Path.is_file, (root / folder).rglob("*.jsonl"))):
-            for number, line in files.read_lines(path):
-                if model not in line:  # most lines of a large dataset are spared parsing
-                    continue
-                try:
-                    finding = finding_of(orjson.loads(line), gpu_model, for_apply)
-                except UNREADABLE:
-                    warn_once(
-                        f"{path}:{number} is not readable evidence, so it is ignored. "
-                        "`fib-apply run` measures again.",
-                        cause=str(path),
-                    )
-                    continue
-                if finding:
-                    yield finding

@@ -1,14 +1,16 @@
 """Where one solution's measurements, from one sweep, say that it may be used."""
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import geometric_mean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fib_apply.dispatch.evidence import Clock, Evidence
 from fib_apply.ops import sizes
 from fib_apply.ops.sizes import Size
 
+T = TypeVar("T")
 Row = Mapping[int, list[Evidence]]  # the measurements of one batch size, by length
 
 
@@ -22,7 +24,9 @@ class Support(NamedTuple):
 class Curve:
     def __init__(self, measurements: Iterable[Evidence]) -> None:
         self._rows: dict[int, dict[int, list[Evidence]]] = {}
+        self.capturable = True
         for each in measurements:
+            self.capturable &= each.capturable
             self._rows.setdefault(each.rows, {}).setdefault(each.length, []).append(each)
 
     def support(self, size: Size, captured: bool) -> Support | None:
@@ -74,6 +78,22 @@ def speedup(support: Support, captured: bool, margin: float, toll: float = 0.0) 
         enough = (any(wins) and expected >= margin) if support.whole_range else all(wins)
         accepted = enough and not any(clock.loses for clocks in timed for clock in clocks)
     return expected if accepted else None
+
+
+def winners(results: Iterable[tuple[Hashable, T, Evidence]], margin: float) -> list[T]:
+    """From sizes, rivals and measurements: those that win eagerly, at the most sizes first."""
+    fastest: dict[Hashable, tuple[float, T, Evidence]] = {}
+    for size, rival, each in results:
+        if each.device and each.host:
+            ratio = max(each.device.stock, each.host.stock) / max(each.device.ours, each.host.ours)
+            if size not in fastest or ratio > fastest[size][0]:
+                fastest[size] = ratio, rival, each
+    wins = Counter(
+        rival
+        for _, rival, each in fastest.values()
+        if speedup(Support([each], False), False, margin)
+    )
+    return [rival for rival, _ in wins.most_common()]
 
 
 def _first(pick: Callable[[int], list[Evidence]], batches: Iterable[int]) -> list[Evidence]:

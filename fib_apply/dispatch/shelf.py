@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from fib_apply.data import Definition, Solution, TraceSet, load_json_file
-from fib_apply.data.reader import NamedT
+from fib_apply.data.reader import NamedT, collector_paused
 from fib_apply.dispatch import index
 from fib_apply.dispatch.evidence import UNREADABLE, Finding, finding_of
 from fib_apply.log import warn_once
@@ -25,6 +25,7 @@ class Shelf(ABC):
     def of(dataset: TraceSet | Path) -> "Shelf":
         return _InMemory(dataset) if isinstance(dataset, TraceSet) else _InFolder(dataset)
 
+    @collector_paused()
     def findings(self, gpu_model: str, subject: str | Mapping[str, Any]) -> list[Finding]:
         """The current evidence for `apply` on a definition's name, or for an op's constants."""
         if imported := self._imported():

@@ -70,8 +70,7 @@ class Tracer:
         self.pid = os.getpid()
         self._shelf = Shelf.of(dataset)
         self._dataset = dataset if isinstance(dataset, TraceSet) else TraceSet(dataset)
-        self._writer = Writer(self._dataset.root or Path())
-        self._writer._dataset = self._dataset
+        self._writer = Writer(self._dataset)
         self._collectors: dict[str, Collector] = {}
         self._waiting: deque[Sighting] = deque()
         self._written: list[Written] = []
@@ -195,7 +194,8 @@ class Tracer:
     def _write_sighting(
         self, sighting: Sighting, indices: Mapping[str, torch.Tensor], entry: WorkloadEntry
     ) -> None:
-        workload = self._writer.add(sighting.call, sighting.snapshot, indices)
+        dumped = {name: x for name, x in entry.inputs_to_dump.items() if name not in indices}
+        workload = self._writer.add(sighting.call, sighting.snapshot, indices, dumped)
         self._note_written(sighting.counted, *workload)
 
     def _note_written(self, tallied: Tallied, name: str, uuid: str) -> None:

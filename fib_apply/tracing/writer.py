@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from fib_apply.adapters.base import Call, Snapshot
@@ -30,16 +29,21 @@ _UUID = re.compile(rb'"uuid"\s*:\s*"([^"]+)"')
 
 
 class Writer:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._dataset = TraceSet(root)  # holds only the definitions that we use
+    def __init__(self, dataset: TraceSet) -> None:
+        """`dataset` need not have been read. It gains the definitions that are used."""
+        assert dataset.root is not None
+        self._root, self._dataset = dataset.root, dataset
         self._places: dict[Op, tuple[Definition, Path]] = {}
         self._seen: dict[Path, tuple[int, set[bytes]]] = {}  # bytes read, and the uuids in them
 
     def add(
-        self, call: Call, snapshot: Snapshot, indices: Mapping[str, torch.Tensor]
+        self,
+        call: Call,
+        snapshot: Snapshot,
+        indices: Mapping[str, torch.Tensor],
+        dumped: Mapping[str, torch.Tensor],
     ) -> tuple[str, str]:
-        """Returns the definition's name and the workload's uuid."""
+        """Returns the definition's name and the workload's uuid. `dumped` is saved as it is."""
         op = call.op
         case = op.case(snapshot.axes, {**indices, **snapshot.scalars})
         origin = Origin(
@@ -52,7 +56,7 @@ class Writer:
             if uuid.encode() not in self._uuids_in(path):
                 inputs: dict[str, InputSpec] = dict.fromkeys(definition.inputs, RandomInput())
                 inputs |= {name: ScalarInput(value=x) for name, x in snapshot.scalars.items()}
-                inputs |= self._save(definition, uuid, op.index_tensors(case))
+                inputs |= self._save(definition, uuid, {**dumped, **op.index_tensors(case)})
                 axes = {**op.axes(case), **snapshot.axes}
                 workload = Workload(uuid=uuid, axes=axes, inputs=inputs, fib_apply=origin.field())
                 line = files.dump(Trace(definition=definition.name, workload=workload))
@@ -88,11 +92,10 @@ class Writer:
     ) -> dict[str, InputSpec]:
         if not tensors:
             return {}
-        folder, stem = f"blob/workloads/{definition.op_type}", f"{definition.name}_{uuid}"
-        path = files.record_path(self._root, folder, definition.name, stem, ".safetensors")
         # Replaces any blob that a killed process left without its workload.
-        files.write_atomic(path, safetensors.torch.save({n: t.clone() for n, t in tensors.items()}))
-        relative = path.relative_to(self._root).as_posix()
+        relative = self._dataset.add_workload_blob_tensor(
+            definition.name, uuid, tensors, replace=True
+        )
         return {name: SafetensorsInput(path=relative, tensor_key=name) for name in tensors}
 
     def _uuids_in(self, path: Path) -> set[bytes]:

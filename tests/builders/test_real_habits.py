@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from fib_apply.builders import BuildError, build
+from fib_apply.data import Solution, load_json_file
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm
-from tests.records import SCALE, ones, solution
+from tests.records import SCALE, marked, ones, solution
 from tests.substitution import normal
 
 DOUBLE = "def double(x):\n    return 2 * x\n"
@@ -87,3 +88,9 @@ def test_a_solution_may_overwrite_what_flashinfer_overwrites(flashinfer):
     assert all(map(torch.equal, inputs, before))
     flashinfer.norm.fused_add_rmsnorm(*before, 1e-6)
     assert torch.equal(result, before[0])
+
+
+def test_an_older_entry_point_names_only_the_function(tmp_path):
+    path = tmp_path / "old.json"
+    path.write_text(marked(1).model_dump_json().replace("main.py::run", "run"))
+    assert load_json_file(Solution, path) == marked(1)

@@ -151,3 +151,16 @@ def test_tracing_and_apply_work_together(dataset_path):
         assert scale(ones(2), 3).max() == 4
         tracing.flush()
         assert sizes(dataset_path) == [2]
+
+
+def test_an_adapter_saves_what_it_is_asked_to_before_flashinfer_overwrites_it(
+    dataset_path, flashinfer
+):
+    x, residual = normal(2, 64), normal(2, 64)
+    before = residual.cpu().clone()
+    with enable_tracing(dataset_path, TracingConfig(input_dump_policy=["residual"])):
+        flashinfer.fused_add_rmsnorm(x, residual, normal(64))
+    (workload,) = traced(dataset_path, "fused_add_rmsnorm_h64")
+    blob = TraceSet.from_path().get_workload_blob_tensor(workload.inputs["residual"].path)
+    assert list(blob) == ["residual"]
+    assert torch.equal(blob["residual"], before) and not torch.equal(residual.cpu(), before)
