@@ -280,4 +280,4 @@ def test_what_is_not_evidence_costs_nothing(dataset, caplog):
     dataset.file.with_name("dangling.jsonl").symlink_to("nowhere")
     dataset.measure("a", 2)
     assert eager(dataset, 2, 8) == ["a", None]
-    assert not caplog.messages
+    assert ["1 imported traces" in message for message in caplog.messages] == [True]
