@@ -44,6 +44,7 @@ def in_order(
 
 def check(definition: Definition, values: Sequence[Any]) -> dict[str, int]:
     """The var axes. Raises `Declined` unless the values are like those of the benchmark."""
+    require(definition.inputs.keys().isdisjoint(definition.outputs), "the definition is in place")
     sizes, device = definition.const_axes, device_of(values)
     specs = [*definition.inputs.items(), *definition.outputs.items()]
     for number, ((name, spec), value) in enumerate(zip(specs, values, strict=False)):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fib_apply import builders
 from fib_apply.apply.config import ApplyConfig
 from fib_apply.data import Definition, Solution
 from fib_apply.data.runnable import is_index
@@ -29,6 +30,11 @@ class Entrant:
     @property
     def everything(self) -> list[Evidence]:
         return [each for cell in self.measured.values() for each in cell]
+
+    def build(self, definition: Definition) -> builders.Function:
+        fields = {**definition.model_dump(), "fib_apply": {"op": self.op}}
+        overwritten = {name for each in self.everything for name in each.overwrites}
+        return builders.copying(builders.build(self.solution, fields), fields, overwritten)
 
     def support(self, point: Point, up_to: bool) -> ranges.Support | None:
         """The nearest measurements on each side, or with `up_to` all the smaller ones too."""

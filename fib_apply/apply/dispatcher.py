@@ -115,8 +115,7 @@ class Dispatcher:
         def winner(captured: bool) -> Winner | None:
             while entrant := contest.choose(axes, captured, margin):
                 try:
-                    fields = {**definition.model_dump(), "fib_apply": {"op": entrant.op}}
-                    return Winner(entrant, builders.build(entrant.solution, fields))
+                    return Winner(entrant, entrant.build(definition))
                 except builders.BuildError as error:
                     self._recover(entrant, error)
             return None

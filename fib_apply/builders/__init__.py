@@ -8,7 +8,7 @@ from typing import Any
 
 from fib_apply.builders.calling import Function, as_outputs, checked, fill, inside_solution
 from fib_apply.builders.errors import BuildError, WrongDtype, WrongShape
-from fib_apply.builders.overwriting import sparing_inputs
+from fib_apply.builders.overwriting import copying, sparing_inputs
 from fib_apply.data import Solution
 from fib_apply.discovery import modules_of
 
@@ -19,6 +19,7 @@ __all__ = [
     "WrongShape",
     "as_outputs",
     "build",
+    "copying",
     "fill",
     "forget",
     "inside_solution",

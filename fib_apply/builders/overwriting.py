@@ -4,7 +4,7 @@ It gets copies of those, so the caller's stay intact: the adapter can then commi
 fall back after a failure. Overwriting any other input is a fault, for the benchmark to find.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -27,21 +27,31 @@ def sparing_inputs(function: Function, definition: Mapping[str, Any]) -> Functio
         nonlocal copied
         if copied is None:
             if hardware.capturing(inputs[allowed[0]].get_device()):  # a probe synchronises
-                return function(*_copying(inputs, allowed), out=out)
+                return function(*_with_copies(inputs, allowed), out=out)
             copied = _probe(function, inputs, allowed)
-        return function(*(_copying(inputs, copied) if copied else inputs), out=out)
+        return function(*(_with_copies(inputs, copied) if copied else inputs), out=out)
 
     return sparing
 
 
+def copying(function: Function, definition: Mapping[str, Any], names: Collection[str]) -> Function:
+    """For a solution that is known to overwrite these inputs."""
+    numbers = [number for number, name in enumerate(definition["inputs"]) if name in names]
+
+    def sparing(*inputs: Any, out: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
+        return function(*_with_copies(inputs, numbers), out=out)
+
+    return sparing if numbers else function
+
+
 def _probe(function: Function, inputs: Sequence[Any], allowed: list[int]) -> list[int]:
     """Which it does overwrite. With made-up values: a warm-up's zeros would show no change."""
-    values = _copying(inputs, allowed)
+    values = _with_copies(inputs, allowed)
     for number in allowed:
         values[number].fill_(_PROBE)
     function(*values)
     return [number for number in allowed if (values[number] != _PROBE).any()]
 
 
-def _copying(inputs: Sequence[Any], numbers: list[int]) -> list[Any]:
-    return [value.clone() if number in numbers else value for number, value in enumerate(inputs)]
+def _with_copies(inputs: Sequence[Any], numbers: list[int]) -> list[Any]:
+    return [x.clone() if n in numbers and x is not None else x for n, x in enumerate(inputs)]

@@ -148,4 +148,8 @@ def _speedup(trace: Trace) -> float:
 
 
 def _ratios(ratios: Sequence[float]) -> str:
-    return f"{geometric_mean(ratios):.3g}x ({min(ratios):.3g}-{max(ratios):.3g})" if ratios else ""
+    if not ratios:
+        return ""
+    figures = (geometric_mean(ratios), min(ratios), max(ratios))
+    mean, least, greatest = (f"{float(f'{each:.3g}'):g}" for each in figures)  # 5110, not 5.11e+03
+    return f"{mean}x" if least == greatest else f"{mean}x ({least}-{greatest})"

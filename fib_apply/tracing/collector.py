@@ -138,8 +138,10 @@ class Collector:
         path = files.record_path(dataset.root, "workloads", definition.op_type, name, ".jsonl")
         dataset.root.mkdir(parents=True, exist_ok=True)
         with files.locked(dataset.root):
-            dataset.add_definition(definition)
-            if not (path.exists() and uuid.encode() in path.read_bytes()):
+            if name not in dataset.definitions or not path.exists():
+                dataset.add_definition(definition)
+            may_repeat = self._selection.configs is None and path.exists()  # else it is random
+            if not (may_repeat and uuid.encode() in path.read_bytes()):
                 inputs = {**specs}
                 if tensors := entry.inputs_to_dump:
                     blob = dataset.add_workload_blob_tensor(name, uuid, tensors, replace=True)

@@ -66,7 +66,7 @@ def test_both_ratios_are_shown_and_an_unreachable_winner_is_marked(
     trace = measured(mine, {"batch_size": 2}, 1.5, definition, **facts)
     trace.evaluation.performance.speedup_factor = 12
     store(dataset_path, [mine], [trace], definition)
-    assert "mine this current 1/1 12x (12-12) 1.5x (1.5-1.5)" in report("best")
+    assert "mine this current 1/1 12x 1.5x" in report("best")
     with enable_tracing():
         flashinfer.rmsnorm(normal(2, 64), normal(64), 1e-5)
     assert "reach mine on rmsnorm_h64: eps is 1e-06, and traced calls have 1e-05" in report("best")

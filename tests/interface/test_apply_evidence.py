@@ -121,3 +121,11 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(dataset_path, tmp_path):
         path.unlink()
         path.mkdir()
     assert marks(2) == [1]
+
+
+def test_a_solution_that_overwrites_an_input_gets_a_copy(dataset_path):
+    in_place = solution("in_place", "def run(x, factor):\n    return x.mul_(factor)\n")
+    store(dataset_path, [in_place], [measured(in_place, 2, overwrites=["x"])])
+    x = ones(2)
+    with enable_apply():
+        assert (apply("scale_w4", args=(x, 3)).max(), x.max()) == (3, 1)
