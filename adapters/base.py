@@ -66,6 +66,7 @@ class Scene:
     destinations: Sequence[torch.Tensor]  # written and not read
     results: Callable[[Any], dict[str, torch.Tensor]]  # from the returned value: all it wrote
     replan: Callable[[Case], None] | None = None  # change lengths under a captured graph
+    settle: Callable[[], Any] | None = None  # make valid inputs of the normal values put in them
 
 
 class Observer(NamedTuple):
@@ -98,6 +99,13 @@ class Adapter(ABC):
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:
         """Whether a solution is handed a tensor that is too large to be made contiguous."""
         return False
+
+    def serves(self, op: Op) -> bool:
+        return type(op) is self.op_class
+
+    def fallback(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """How flashinfer gets the calls that are not substituted."""
+        return original
 
     def runnable(self, form: Form, case: Case) -> Case:
         """`case`, or the nearest to it that flashinfer itself gets right."""

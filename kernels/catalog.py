@@ -4,7 +4,8 @@ A kernel is a module of this package with:
 
 - `OPS`, the op classes that it serves, and `supports(op)`;
 - `launches(op, config, gpu, ...)`, which its adapter calls with the operands;
-- `from_inputs(op, config, gpu, inputs)`, the same from a definition's inputs, with the outputs.
+- `from_inputs(op, config, gpu, inputs)`, the same from a definition's inputs, with the outputs;
+- `PARTS`, if it has any: the other modules that hold its code, and so count towards its digest.
 
 `spaces/<architecture>.json` lists each module's configurations, the default first.
 """
@@ -39,7 +40,9 @@ class Kernel:
 
     @functools.cached_property
     def digest(self) -> str:
-        source = (FOLDER / f"{self.stem}.py").read_text(encoding="utf-8")
+        modules = (self.module, *getattr(self.module, "PARTS", ()))
+        paths = (FOLDER / f"{module.__name__.rpartition('.')[2]}.py" for module in modules)
+        source = "".join(path.read_text(encoding="utf-8") for path in paths)
         return hashlib.sha256(source.encode()).hexdigest()
 
     def serves(self, op: Op) -> bool:

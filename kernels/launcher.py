@@ -31,6 +31,7 @@ class Launch:
     scalars: Sequence[float]
     constants: Mapping[str, Any]
     config: Config
+    varying: bool = False  # whether each call supplies the scalars anew
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -50,6 +51,9 @@ def bind(launches: Sequence[Launch]) -> Launcher:
 
     Scalars, constants and grids are fixed. The caller vouches that later tensors have the
     device, dtypes, shapes and strides of these; what else Triton specialises on is checked here.
+
+    Varying launches share their scalars too. `launch` then takes `supply=`, a function that returns
+    them, and calls it once nothing can be declined any more: it may advance a random generator.
     """
     examples = launches[0].tensors
     device = examples[0].get_device()
@@ -67,20 +71,24 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
     binaries = [_load(step, examples) for step in launches]
     driver = triton.runtime.driver.active
     scope = {"stream_of": driver.get_current_stream, "unaligned": _unaligned}
+    varying, scalars = launches[0].varying, launches[0].scalars
+    supplied = [Variable(f"scalar{n}") for n in range(len(scalars))]
+    scope["usual"] = lambda: scalars
     tensors = [f"tensor{n}" for n in range(len(examples))]
     pointers = [Variable(f"pointer{n}") for n in range(len(examples))]
     # Written out, since loops and argument lists would cost a fifth of the whole launch.
     lines = [
-        f"def launch({', '.join(tensors)}):",
+        f"def launch({', '.join(tensors)}{', supply=usual' * varying}):",
         *(f"{p} = {tensor}.data_ptr()" for p, tensor in zip(pointers, tensors, strict=True)),
         f"if ({' | '.join(pointers[:specialised])}) % {ALIGNMENT}: raise unaligned()",
         f"stream = stream_of({driver.get_current_device()})",
+        *[f"{', '.join(supplied)}, = supply()"] * varying,
     ]
     for step, compiled in zip(launches, binaries, strict=True):
         if not _recognised(compiled, step.grid):
             return _ordinary(launches)
         named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
-        tail = (*step.scalars, *(step.constants[name] for name in named))
+        tail = (*(supplied if varying else step.scalars), *(step.constants[name] for name in named))
         head = (*step.grid, Variable("stream"), compiled.function, compiled.packed_metadata)
         function, arguments = shortcut(compiled.run, (*head, None, None, None, *pointers, *tail))
         lines.append(source_of(function, scope) + source_of(arguments, scope))
@@ -131,28 +139,29 @@ def _for_each_storage_size(launches: Sequence[Launch]) -> Launcher:
         return variants[small]
 
     variant(examples)
-    return lambda *tensors: variant(tensors)(*tensors)
+    return lambda *tensors, **supply: variant(tensors)(*tensors, **supply)
 
 
 def _ordinary(launches: Sequence[Launch]) -> Launcher:
     specialised = launches[0].specialised
     steps = [(step.kernel[step.grid], step.scalars, step.keywords) for step in launches]
 
-    def launch(*tensors: torch.Tensor) -> None:
+    def launch(*tensors: torch.Tensor, supply: Callable[[], Sequence[float]] | None = None) -> None:
         if any(tensor.data_ptr() % ALIGNMENT for tensor in tensors[:specialised]):
             raise _unaligned()
+        supplied = supply() if supply else None
         for run, scalars, keywords in steps:
-            run(*tensors, *scalars, **keywords)
+            run(*tensors, *(supplied or scalars), **keywords)
 
     return launch
 
 
 def _on_device(launch: Launcher, device: int) -> Launcher:
-    def guarded(*tensors: torch.Tensor) -> None:
+    def guarded(*tensors: torch.Tensor, **supply: Any) -> None:
         if torch.cuda.current_device() == device:
-            return launch(*tensors)
+            return launch(*tensors, **supply)
         with torch.cuda.device(device):
-            return launch(*tensors)
+            return launch(*tensors, **supply)
 
     return guarded
 

@@ -16,6 +16,7 @@ from fib_apply.cpu_backend._compiled import CompiledModule
 from fib_apply.cpu_backend._decode import DecodeModule, TensorCoreModule
 from fib_apply.cpu_backend._layers import ActivationModule, PageModule, RopeModule
 from fib_apply.cpu_backend._norm import NormModule
+from fib_apply.cpu_backend._sampling import SamplingModule, with_any_generator
 
 # The oldest architecture with bf16, for which flashinfer picks none of its special back ends.
 _COMPUTE_CAPABILITY = (8, 0)
@@ -38,6 +39,15 @@ def patch() -> None:
             torch, empty=_empty_unpinned, cuda=_overlay(torch.cuda, device=contextlib.nullcontext)
         ),
     )
+    sampling = importlib.import_module("flashinfer.sampling")
+    if hasattr(sampling, "get_seed_and_offset"):  # ROCm's 0.2.5 cannot sample
+        _replace(
+            "sampling",
+            gen_sampling_module=SamplingModule,
+            get_seed_and_offset=with_any_generator(sampling.get_seed_and_offset),
+            _get_row_states_buffer=lambda *args: torch.empty(0),
+            _TOP_K_FIRST_FAST_PATH_MAX_K=0,  # that path is another module's
+        )
 
 
 def _serve(submodule: str, getter: str, module: CompiledModule) -> None:

@@ -21,6 +21,7 @@ class Op(ABC):
     op_type: ClassVar[str]
     # Input scales that a check goes through. They must expose every constant.
     magnitudes: ClassVar[tuple[float, ...]]
+    draws: ClassVar[bool] = False  # whether its result is random
 
     dtype: str
 
@@ -63,6 +64,12 @@ class Op(ABC):
         got, expected = got.float(), expected.float()
         close = (got - expected).abs() <= self.tolerance(name, expected)
         return ~((close & expected.isfinite()) | (got == expected))
+
+    def comparable(
+        self, inputs: Mapping[str, Any], outputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        """What two right solutions have in common: as a rule, the outputs themselves."""
+        return outputs
 
     def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
         """The inputs that a workload must store, because random values would not do."""

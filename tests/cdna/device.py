@@ -56,7 +56,8 @@ class Problem:
 
     def assert_solved(self):
         names = self.trial.op.definition()["outputs"]
-        for name, output, expected in zip(names, self.outputs, self.expected, strict=True):
+        sides = (self.trial.op.comparable(self.inputs, x) for x in (self.outputs, self.expected))
+        for name, output, expected in zip(names, *sides, strict=True):
             assert_within_tolerance(self.trial.op, name, output, expected)
 
 

@@ -1,0 +1,42 @@
+"""What one draw cannot show of a substituted sampler: its distribution, and the generator's."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fib_apply.bench.checking import Mismatch
+from fib_apply.bench.inputs import new_seed
+from fib_apply.bench.sampling import Law
+from fib_apply.bench.stage import Stage
+from fib_apply.dispatch.candidate import Candidate
+from fib_apply.ops.sampling import Draw
+
+# Draws at each of an op's magnitudes. An interpreted one takes a tenth of a second.
+DRAWS, INTERPRETED_DRAWS = 1 << 14, 2
+MOST_CALLS = 512
+
+
+def examine(stage: Stage, candidate: Candidate) -> None:
+    """Raises Mismatch. The stage's op must be a draw."""
+    op, ours = stage.op, stage.substituted(candidate)[0]
+    assert isinstance(op, Draw)
+    x = stage.inputs[op.source]
+    generator, seed = torch.Generator(x.device), new_seed()
+
+    def first_draw(call: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        return call(generator=generator.manual_seed(seed)), generator.get_state()
+
+    (_, expected), (tokens, state), (again, _) = map(first_draw, (stage.stock[0], ours, ours))
+    if not state.equal(expected):
+        raise Mismatch("it leaves the generator in another state than flashinfer does")
+    if not tokens.equal(again):
+        raise Mismatch("it draws other tokens from the same seed")
+
+    draw: Callable[..., Tensor] = ours
+    calls = min(-(-(DRAWS if x.is_cuda else INTERPRETED_DRAWS) // len(x)), MOST_CALLS)
+    draws = torch.stack([tokens, *(draw(generator=generator) for _ in range(calls - 1))], 1)
+    # A token at the very edge of the filter is allowed, and too rare to move any count.
+    chances = op.chances(stage.inputs) + 1e-20 * (op.chances(stage.inputs, leniently=True) > 0)
+    if fault := Law({"probs": chances}).bias(draws.long()):
+        raise Mismatch(fault)

@@ -1,0 +1,127 @@
+"""Softmax, and the filters that renormalise or mask a row.
+
+Each of a row's programs finds the cut and the scale for itself, which is quicker than waiting for
+one of them, and then writes its share. They all write the same list of groups.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from fib_apply.hardware import Gpu
+from fib_apply.kernels import row_cut, row_summary
+from fib_apply.kernels.launcher import Config, Launch
+from fib_apply.kernels.row_cut import ALL, bound, limits, list_groups, narrow, tally, tile_at
+from fib_apply.kernels.row_summary import (
+    EXTRA_WORDS,
+    INF,
+    UNSPECIALISED,
+    lowest_key,
+    read,
+    summaries,
+    tempering,
+    threshold,
+    value_of,
+)
+from fib_apply.ops.sampling import OF_SUM, Filter
+
+OPS = (Filter,)
+PARTS = (row_summary, row_cut)
+LANE_ELEMENTS = 16
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _filter(  # type: ignore[no-untyped-def]
+    x,
+    scratch,
+    out,
+    ks,
+    ps,
+    k,
+    p,
+    seed: tl.int64,
+    offset: tl.int64,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LOGITS: tl.constexpr,
+    PDL: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROW_K: tl.constexpr,
+    ROW_P: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    TOP_P: tl.constexpr,
+    P_OF_SUM: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
+    number = tl.program_id(1).to(tl.int64)
+    x += number * VOCAB
+    out += number * VOCAB
+    scratch += number * (3 * GROUPS + EXTRA_WORDS)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    maxima, sums = summaries(scratch, VOCAB, WIDTH, GROUPS)
+    top, p = tl.max(maxima), threshold(ps, p, number, ROW_P, tl.float32)
+    if SOFTMAX:
+        sign, scale = tempering(p)
+        mass = tl.sum(tl.where(sums == 0, 0.0, sums * tl.exp((maxima - top) * scale)))
+        factor = 1 / mass
+    else:
+        k, p = limits(threshold(ks, k, number, ROW_K, tl.int32), p, VOCAB)
+        floor, mass = lowest_key(LOGITS), tl.sum(sums)
+        if (k != ALL) | (p < INF):
+            if P_OF_SUM:
+                p *= mass
+            listed = scratch + 2 * GROUPS
+            floor, guess = bound(maxima, top, k, p, SLOTS, LOGITS, TOP_P)
+            count = list_groups(listed, maxima, floor)
+            held, their_tokens = tile_at(x, listed, count, 0, VOCAB, SLOTS, WIDTH)
+            row = (x, listed, count, top, held, their_tokens)
+            floor = narrow(row, floor, guess, k, p, VOCAB, LOGITS, TOP_P)[0]
+            if not LOGITS:
+                mass = tally(row, floor, ALL, VOCAB, LOGITS, False)[1]
+        factor = 1 / tl.maximum(mass, 1e-8)
+    for start in range(tl.program_id(0) * CHUNK, VOCAB, tl.num_programs(0) * CHUNK):
+        tokens = start + tl.arange(0, CHUNK)
+        values = read(x, tokens, VOCAB)
+        if SOFTMAX:
+            values = tl.exp((values * sign - top) * scale) * factor
+        elif LOGITS:
+            values = tl.where(values >= value_of(floor), values, -INF)
+        else:
+            values = tl.where(values >= value_of(floor), values * factor, 0.0)
+        tl.store(out + tokens, values, tokens < VOCAB)
+
+
+def supports(op: Filter) -> bool:
+    return op.vocab_size <= row_summary.LARGEST_VOCABULARY
+
+
+def launches(
+    op: Filter,
+    config: Config,
+    gpu: Gpu,
+    tensors: tuple[torch.Tensor, ...],
+    scalars: tuple[float, ...],
+) -> list[Launch]:
+    """For the operands of `row_summary.operands`."""
+    chunk = LANE_ELEMENTS * gpu.lanes * config["num_warps"]
+    constants = {
+        "SOFTMAX": op.function == "softmax",
+        "TOP_P": "top_p" in op.thresholds,
+        "P_OF_SUM": op.rule == OF_SUM,
+        "CHUNK": chunk,
+    }
+    splits = row_summary.splits_of(config, gpu, len(tensors[0]), triton.cdiv(op.vocab_size, chunk))
+    return row_summary.after_summary(op, config, tensors, scalars, _filter, splits, constants)
+
+
+def from_inputs(
+    op: Filter, config: Config, gpu: Gpu, inputs: Mapping[str, Any]
+) -> tuple[list[Launch], tuple[torch.Tensor, ...]]:
+    out = torch.empty_like(inputs[op.source], dtype=op.result_dtype)
+    return launches(op, config, gpu, *row_summary.operands(op, inputs, out)), (out,)

@@ -1,0 +1,193 @@
+"""The first launch of every sampling op: the maximum and the mass of each group of tokens.
+
+It is the only full pass that a draw usually makes. The second launch works on the summaries, and
+reads again only the groups that can matter.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from fib_apply.hardware import Gpu
+from fib_apply.kernels.launcher import Config, Launch
+from fib_apply.ops.sampling import Sampling
+
+LARGEST_VOCABULARY = 1 << 19
+MOST_SPLITS = tl.constexpr(32)
+# A row's scratch, in words: maxima, masses and a list, of GROUPS each; then a counter, and tallies.
+COUNTER_WORDS = tl.constexpr(32)
+EXTRA_WORDS = tl.constexpr(32 + 32 * 16)
+INF = tl.constexpr(float("inf"))
+UNSPECIALISED = ["ks", "ps", "k", "seed", "offset"]
+
+
+class Groups(NamedTuple):
+    """These depend on the vocabulary alone, so that no configuration changes a draw."""
+
+    width: int
+    padded: int  # their number, as a power of two
+    slots: int  # how many of them a program holds at once
+
+    @classmethod
+    def of(cls, vocabulary: int) -> "Groups":
+        tokens = triton.next_power_of_2(vocabulary)
+        width = max(min(tokens // 1024, 128), tokens // 2048, 32)
+        return cls(width, max(tokens // width, 64), min(8192 // width, 64))
+
+
+@triton.jit
+def key_of(value):  # type: ignore[no-untyped-def]
+    """An integer that is ordered as the float is."""
+    bits = value.to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def value_of(key):  # type: ignore[no-untyped-def]
+    return (key ^ ((key >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def lowest_key(LOGITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Of the least finite logit, or the least positive probability."""
+    return tl.full([], -0x7F800000 if LOGITS else 1, tl.int32)
+
+
+@triton.jit
+def read(x, tokens, VOCAB: tl.constexpr):  # type: ignore[no-untyped-def]
+    return tl.load(x + tokens, tokens < VOCAB, -INF).to(tl.float32)
+
+
+@triton.jit
+def weigh(values, top, LOGITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A token's share of its row's mass, up to a factor. Only for values from the lowest up."""
+    if LOGITS:
+        values = tl.exp(values - top)
+    return values
+
+
+@triton.jit
+def threshold(given, scalar, row, PER_ROW: tl.constexpr, DTYPE: tl.constexpr):  # type: ignore[no-untyped-def]
+    return tl.load(given + row).to(DTYPE) if PER_ROW else tl.full([], scalar, DTYPE)
+
+
+@triton.jit
+def tempering(temperature):  # type: ignore[no-untyped-def]
+    """A sign and a scale. Scaling after the maximum is taken off keeps a low temperature exact."""
+    scale = tl.where(temperature == 0, 0.0, 1 / tl.where(temperature == 0, 1.0, temperature))
+    return tl.where(scale < 0, -1.0, 1.0), tl.abs(scale)
+
+
+@triton.jit
+def summaries(scratch, VOCAB: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The maxima and the sums, each [1, GROUPS]."""
+    groups = tl.arange(0, GROUPS)[None, :]
+    written = groups < (VOCAB + 16 * WIDTH - 1) // (16 * WIDTH) * 16
+    maxima = tl.load(scratch + groups, written, 0).to(tl.float32, bitcast=True)
+    sums = tl.load(scratch + GROUPS + groups, written, 0).to(tl.float32, bitcast=True)
+    return tl.where(written, maxima, -INF), sums
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def _summarise(  # type: ignore[no-untyped-def]
+    x,
+    scratch,
+    out,
+    ks,
+    ps,
+    k,
+    p,
+    seed: tl.int64,
+    offset: tl.int64,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+    LOGITS: tl.constexpr,
+    PDL: tl.constexpr,
+    EACH: tl.constexpr,
+    TEMPERED: tl.constexpr,
+    ROW_P: tl.constexpr,
+):
+    row = tl.program_id(1).to(tl.int64)
+    scratch += row * (3 * GROUPS + EXTRA_WORDS)
+    groups = tl.program_id(0) * EACH + tl.arange(0, EACH)
+    tokens = groups[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    if PDL == 2:
+        tl.extra.cuda.gdc_launch_dependents()
+    values = read(x + row * VOCAB, tokens, VOCAB)
+    if TEMPERED:  # a NaN must reach the sum, as it does in flashinfer's softmax
+        sign, scale = tempering(threshold(ps, p, row, ROW_P, tl.float32))
+        counted = tokens < VOCAB
+        values = tl.where(counted, values * sign, -INF)
+        maxima = tl.max(values, 1)
+        weights = tl.exp((values - tl.where(maxima > -INF, maxima, 0.0)[:, None]) * scale)
+    else:
+        counted = values >= value_of(lowest_key(LOGITS))
+        maxima = tl.max(tl.where(counted, values, -INF), 1)
+        weights = weigh(values, maxima[:, None], LOGITS)
+    sums = tl.sum(tl.where(counted, weights, 0.0), 1)
+    if PDL == 1:
+        tl.extra.cuda.gdc_launch_dependents()
+    tl.store(scratch + groups, maxima.to(tl.int32, bitcast=True))
+    tl.store(scratch + GROUPS + groups, sums.to(tl.int32, bitcast=True))
+    if tl.program_id(0) == 0:
+        tl.store(scratch + 3 * GROUPS, 0)
+
+
+def operands(
+    op: Sampling, inputs: Mapping[str, Any], out: torch.Tensor
+) -> tuple[tuple[torch.Tensor, ...], tuple[float, ...]]:
+    """A launch's tensors and scalars, from a definition's inputs."""
+    x = inputs[op.source]
+    k = inputs.get("top_k", -1)
+    p = next((inputs[name] for name in op.thresholds if name != "top_k"), 1.0)
+    scratch = x.new_empty(scratch_words(op, len(x)), dtype=torch.int32)
+    ks, ps = (each if torch.is_tensor(each) else x for each in (k, p))
+    k, p = -1 if torch.is_tensor(k) else k, 1.0 if torch.is_tensor(p) else p
+    return (x, scratch, out, ks, ps), (k, p, inputs.get("seed", 0), inputs.get("offset", 0))
+
+
+def scratch_words(op: Sampling, rows: int) -> int:
+    return int(rows * (3 * Groups.of(op.vocab_size).padded + EXTRA_WORDS.value))
+
+
+def splits_of(config: Config, gpu: Gpu, rows: int, most: int) -> int:
+    """How many programs share a row in the second launch."""
+    return max(min(gpu.compute_units * config["programs_per_unit"] // rows, most), 1)
+
+
+def after_summary(
+    op: Sampling,
+    config: Config,
+    tensors: tuple[torch.Tensor, ...],
+    scalars: tuple[float, ...],
+    kernel: Any,
+    splits: int,
+    constants: Mapping[str, Any],
+) -> list[Launch]:
+    """The first launch, and then `kernel`. All of their scalars may change from call to call."""
+    rows, groups = len(tensors[0]), Groups.of(op.vocab_size)
+    per_row = op.per_row.split()
+    row_p = any(name != "top_k" for name in per_row)
+    shared = {
+        "VOCAB": op.vocab_size,
+        "WIDTH": groups.width,
+        "GROUPS": groups.padded,
+        "LOGITS": op.source == "logits",
+        "PDL": config.get("pdl", 0),
+    }
+    each = min(max(config["tile_elements"] // groups.width, 16), groups.padded)
+    tempered = op.function == "softmax"
+    first = {**shared, "EACH": each, "TEMPERED": tempered, "ROW_P": tempered and row_p}
+    second = {**shared, "SLOTS": groups.slots, "ROW_K": "top_k" in per_row, "ROW_P": row_p}
+    grid = (triton.cdiv(op.vocab_size, each * groups.width), rows, 1)
+    options = {"num_warps": config["summary_warps"], "pdl": config.get("pdl", 0)}
+    return [
+        Launch(_summarise, grid, tensors, 3, scalars, first, options, varying=True),
+        Launch(kernel, (splits, rows, 1), tensors, 3, scalars, second | constants, config, True),
+    ]
