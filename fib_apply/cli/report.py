@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from fib_apply.data import TraceSet
-    from fib_apply.report import results
-
     roots = _datasets.existing_roots(options.local)
     if options.action == "merge":
         return _merge(roots, settings.dataset_path(options.output))
+    from fib_apply.data import TraceSet
+    from fib_apply.report import results
+
     for root in roots:
         dataset = TraceSet.from_path(root)
         for problem in dataset.problems:

@@ -61,8 +61,8 @@ class TensorSpec(Record):
     @field_validator("dtype")
     @classmethod
     def _recognise_dtype(cls, dtype: str, info: ValidationInfo) -> str:
-        if info.context == ALLOW_FLAWS and dtype not in list(DType):
-            return dtype
+        if info.context == ALLOW_FLAWS:
+            return DType(dtype.lower()) if dtype.lower() in list(DType) else dtype
         return DType(dtype)
 
 

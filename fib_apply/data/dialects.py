@@ -38,12 +38,14 @@ def _upgrade_definition(definition: Fields) -> None:
         if definition.get(key) is None:
             definition[key] = empty
     for axis in map(_fields, _fields(definition.get("axes")).values()):
+        _recase(axis, "type", str.lower)
         if axis.get("type") == "const":
             axis.setdefault("value", None)
 
 
 def _upgrade_solution(solution: Fields) -> None:
     spec, sources = _fields(solution.get("spec")), solution.get("sources")
+    _recase(spec, "binding", str.lower)
     entry_point = spec.get("entry_point")
     if isinstance(sources, list) and len(sources) == 1 and str(entry_point).isidentifier():
         spec["entry_point"] = entry_point and f"{_fields(sources[0]).get('path')}::{entry_point}"
@@ -64,6 +66,7 @@ def _upgrade_workload(workload: Fields, definition_name: object = None) -> None:
     for spec in map(_fields, _fields(workload.get("inputs")).values()):
         kind = "safetensors" if "path" in spec else "scalar" if "value" in spec else "random"
         spec.setdefault("type", kind)
+        _recase(spec, "type", str.lower)
     if workload.get("uuid") in (None, ""):
         # From the content, so that a workload and its traces agree on it at every reading.
         content = [definition_name, workload.get("axes"), workload.get("inputs")]
@@ -78,6 +81,7 @@ def _upgrade_evaluation(evaluation: Fields) -> None:
     if evaluation.get("log") is None:
         evaluation["log"] = ""
     _upgrade_environment(_fields(evaluation.get("environment")))
+    _recase(evaluation, "status", str.upper)
     if evaluation.get("status") == "INCORRECT":
         has_errors = evaluation.get("correctness") is not None
         evaluation["status"] = "INCORRECT_NUMERICAL" if has_errors else "RUNTIME_ERROR"
@@ -102,6 +106,11 @@ def _upgrade_environment(environment: Fields) -> None:
     if "device_name" in libs:  # Then `device` is only an ordinal, such as cuda:0.
         environment.setdefault("hardware", libs["device_name"])
     _rename(environment, "device", "hardware")
+
+
+def _recase(fields: Fields, key: str, change: Callable[[str], str]) -> None:
+    if isinstance(fields.get(key), str):
+        fields[key] = change(fields[key])
 
 
 def _rename(fields: Fields, old: str, new: str) -> None:

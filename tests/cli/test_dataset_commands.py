@@ -1,16 +1,24 @@
 """`show`, `add` and `validate`."""
 
 import json
+import re
 
 import pytest
 import torch
 
 from fib_apply import builders
 from fib_apply.cli import main
-from fib_apply.data import Definition, TraceSet, load_json_file, packing, read_definitions
+from fib_apply.data import (
+    Definition,
+    RandomInput,
+    TraceSet,
+    load_json_file,
+    packing,
+    read_definitions,
+)
 from fib_apply.report.starter import starter
 from tests import bindings
-from tests.records import SCALE, marked, ones, solution, store
+from tests.records import SCALE, marked, measured, ones, solution, store
 
 RETURNS = "def run(x, factor):\n    return x * factor\n"
 
@@ -160,3 +168,15 @@ def test_a_wrong_path_is_refused_and_not_created(dataset_path, capsys, command):
     assert main(command) == 1
     assert "is not a dataset" in capsys.readouterr().err
     assert not dataset_path.exists()
+
+
+def test_keywords_may_be_in_any_letter_case(dataset_path):
+    trace = measured(bindings.FFI_CUDA, 2)
+    trace.workload.inputs = {"x": RandomInput()}
+    store(dataset_path, [bindings.FFI_CUDA], [trace])
+    clean = TraceSet.from_path().to_dict()
+    for path in dataset_path.rglob("*.json*"):
+        keywords = '"(var|const|float32|cuda|tvm-ffi|random|PASSED)"(?!:)'
+        path.write_text(re.sub(keywords, lambda found: found[0].title(), path.read_text()))
+    assert main(["validate"]) == 0
+    assert TraceSet.from_path().to_dict() == clean
