@@ -8,6 +8,9 @@ import torch
 import fib_apply
 from tests.attention import Problem
 from tests.substitution import assert_declined, normal, substituting
+from tests.tracing.calls import on_the_cpu_back_end
+
+pytestmark = on_the_cpu_back_end
 
 
 @pytest.fixture

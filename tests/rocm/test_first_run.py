@@ -12,7 +12,9 @@ from fib_apply.bench.sweep import Sweep
 from fib_apply.data import Trace, TraceSet
 from fib_apply.kernels import catalog, launcher
 from tests.substitution import normal
+from tests.tracing.calls import on_the_cpu_back_end
 
+pytestmark = on_the_cpu_back_end
 QUICKLY = ["--num-trials", "1", "--iterations", "1", "--warmup-runs", "0"]
 
 
