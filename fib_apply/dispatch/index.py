@@ -56,13 +56,16 @@ def _summaries(folder: Path, suffix: str, summarise: Callable[[bytes], Any]) -> 
         known = orjson.loads(store.read_bytes())
     entries = {}
     for path in find_files(folder, suffix, []):
-        status = os.stat(path)
-        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        entry = known.get(path)
-        if not entry or entry[0] != stamp:
-            with open(path, "rb") as file:
-                entry = [stamp, summarise(file.read())]
-        entries[path] = entry
+        try:
+            status = os.stat(path)
+            stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            entry = known.get(path)
+            if not entry or entry[0] != stamp:
+                entry = [stamp, summarise(Path(path).read_bytes())]
+            entries[path] = entry
+        except OSError:
+            if summarise is _spans:  # it may hold the failure that voids other files' evidence
+                raise
     if entries != known:
         with contextlib.suppress(OSError, TypeError):  # then the next process reads it all again
             files.write_atomic(store, orjson.dumps(entries))
