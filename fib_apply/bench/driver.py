@@ -142,27 +142,25 @@ class _Course:
         self.attempt = Attempt(None)
         self.remark = ""
         self.losses = 0
+        self.tainted = False  # what one solution does to its process must not touch another
 
     def follow(self, worker: Worker) -> Outcome:
         if not self.losses:
             self.advance(0.0)
-        isolated = not self.ticket.shipped or self.order.config.use_isolated_runner
-        outcome = self._try(worker, isolated)
+        outcome = self._try(worker)
         while outcome.worker_spent and self._learn():
             self.remark = self.remark or outcome.remark
-            outcome = self._try(worker, isolated)
+            outcome = self._try(worker)
         self.advance(1.0)
         return dataclasses.replace(outcome, remark=self.remark or outcome.remark)
 
-    def _try(self, worker: Worker, isolated: bool) -> Outcome:
+    def _try(self, worker: Worker) -> Outcome:
         if self.losses > MOST_LOSSES:
             self.losses = 1
             return self._record(Death("it has cost the run several workers"))
         try:
-            if isolated:  # whatever one solution does to its process must not touch another
-                worker.retire()
             outcome = self._converse(worker)
-            if isolated or outcome.worker_spent:
+            if self.tainted or outcome.worker_spent or self.order.config.use_isolated_runner:
                 worker.retire()
         except Lost:
             self.losses += 1
@@ -171,12 +169,13 @@ class _Course:
 
     def _converse(self, worker: Worker) -> Outcome:
         order, name = self.order, self.ticket.label.definition
-        self.attempt = Attempt(None)
+        self.attempt, self.tainted = Attempt(None), False
         worker.send(dataclasses.replace(order, history=[*order.history, *self.recorded]))
         answers = self.driver.answers(worker, name, order.config.timeout_seconds)
         while not isinstance(message := next(answers), Outcome | Death):
             if isinstance(message, Attempt):
                 self.attempt = message
+                self.tainted |= bool(message.blame) and not self.ticket.shipped
             elif isinstance(message, Progress):
                 self.advance(message.done)
             else:

@@ -117,7 +117,7 @@ class Exam:
             del checked
         self.path.examine(point, judge, self._blaming)
 
-        rig = self.path.timed(point)
+        rig = self.path.timed(point, observer.overwritten)
         times = observer.reference_times[1:] or observer.reference_times
         slow = min(done for _, done in times) > SLOW_MICROSECONDS
         untimed = self.path.standalone and (slow or not self.config.profile_baseline)
@@ -150,8 +150,9 @@ class Exam:
         facts |= {} if judge.matches_reference else {"definition": ""}
         reference_us = device.stock if self.path.standalone else min(done for _, done in times)
         measured = judge.errors, device, host, reference_us / 1e3, facts
-        self.remark = self.remark or "; ".join(judge.remarks)
-        return self.recorder.passed(self.path.candidate, point, *measured, "; ".join(judge.remarks))
+        log = "; ".join(sorted(judge.remarks))
+        self.remark = self.remark or log
+        return self.recorder.passed(self.path.candidate, point, *measured, log)
 
     def _time_reference(self, rig: Rig, times: list[tuple[float, float]]) -> None:
         """Its first call pays for loading kernels, so it gets another, or two if it is quick."""

@@ -59,7 +59,7 @@ class Judge:
         self.errors = Errors()  # against the reference, at the usual magnitude, unless it fails
         self.loosened = False
         self.matches_reference = True
-        self.remarks: list[str] = []
+        self.remarks: set[str] = set()
 
     def rule(
         self,

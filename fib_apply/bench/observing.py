@@ -13,7 +13,7 @@ from fib_apply.bench.checking import Mismatch
 from fib_apply.bench.fences import Fence, bits, poison
 from fib_apply.bench.judging import Judge
 from fib_apply.bench.paths import Blaming
-from fib_apply.bench.rigs import Rig, Tensors
+from fib_apply.bench.rigs import DirectRig, Rig, Tensors
 from fib_apply.builders import WrongDtype
 
 HOLD_UP = 25  # some 5 ms: long enough for a call to be issued
@@ -63,12 +63,18 @@ class Observer:
         if rig.primary:
             self.reference_times.append((times[0], times[1]))
         expected = {n: torch.as_tensor(each).clone() for n, each in rig.results(returned).items()}
-        allowed = _restore(inputs, before) | {*rig.may_overwrite}
+        theirs = _restore(inputs, before)
         rig.submit(self.judge, got, expected)
-        if spoiled := ", ".join(sorted(changed - allowed)):
+        if spoiled := ", ".join(sorted(changed - theirs - {*rig.may_overwrite})):
             raise Mismatch(f"it overwrote {spoiled}, which {rig.baseline} does not")
-        if rig.primary:
+        if isinstance(rig, DirectRig):
             self.overwritten |= changed
+            if unseen := ", ".join(sorted(theirs - expected.keys())):
+                self.judge.matches_reference = False
+                self.judge.remarks.add(
+                    f"the reference also changes {unseen}, which is no output and is not compared, "
+                    "so apply will not use it"
+                )
 
     def check_results_are_new(self, rig: Rig) -> None:
         with self.blaming():

@@ -3,7 +3,7 @@
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -73,7 +73,7 @@ class Path(ABC):
         """Each makes a rig with fresh inputs. The first is a primary one."""
 
     @abstractmethod
-    def timed(self, point: Point) -> TimedRig: ...
+    def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig: ...
 
     def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:  # noqa: B027
         """Whatever single calls cannot show."""
@@ -101,7 +101,7 @@ class AdapterPath(Path):
             yield functools.partial(self._rig, point.case, magnitude)
         yield functools.partial(self._rig, op.between(point.case))
 
-    def timed(self, point: Point) -> TimedRig:
+    def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
         return self._rig(point.case, for_timing=True)
 
     def facts(self, rig: TimedRig) -> dict[str, Any]:
@@ -137,8 +137,10 @@ class ReferencePath(Path):
             awkward = {**axes, free[0]: size * 3 // 4 | 1 if size > 3 else size + 1}
             yield functools.partial(self._rig, awkward, stored)
 
-    def timed(self, point: Point) -> TimedRig:
-        return self._rig(point.workload.axes, self._stored, cold=True)
+    def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
+        # As `apply` calls it: on copies of the inputs that it overwrites.
+        function = builders.copying(self.function, self.job.definition.model_dump(), overwritten)
+        return self._rig(point.workload.axes, self._stored, timed=function)
 
     def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:
         """A short test at every batch size, and a long one once."""
@@ -150,7 +152,7 @@ class ReferencePath(Path):
             self._verdict_at_length = self._draw_at_length(point.workload.axes, scalars, blaming)
         fault, count = self._verdict_at_length
         if count < DRAWS:
-            judge.remarks.append(f"only {count} draws were made in time, so a small bias may hide")
+            judge.remarks.add(f"only {count} draws were made in time, so a small bias may hide")
         rig = self._rig(point.workload.axes, scalars)
         assert isinstance(rig, sampling.SamplerRig)
         with blaming():
@@ -188,7 +190,7 @@ class ReferencePath(Path):
         stored: Mapping[str, Any],
         magnitude: float = 1.0,
         primary: bool = False,
-        cold: bool = False,
+        timed: builders.Function | None = None,
     ) -> ReferenceRig:
         definition = self.job.definition
         source = (sampling.SamplerInputs if self._sampler else Inputs)(
@@ -196,6 +198,7 @@ class ReferencePath(Path):
         )
         magnitude = magnitude if source.scaled else 1.0
         kind = sampling.SamplerRig if self._sampler else ReferenceRig
-        rig = kind(definition, self.reference, self.function, source, magnitude, cold)
+        function = timed or self.function
+        rig = kind(definition, self.reference, function, source, magnitude, cold=bool(timed))
         rig.primary = primary
         return rig

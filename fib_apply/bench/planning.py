@@ -160,6 +160,11 @@ class _Planner:
             workload = Workload(uuid=origin.uuid(case.rows), axes=op.axes(case), inputs={})
             points[case] = Point(workload, case)
         real = [point for point in seen if not self.small or _is_small(point.case)][:most]
+        if self.small and not all(_is_small(point.case) for point in seen):
+            self.notes.append(
+                f"without a GPU, workloads of over {SMALL_ROWS} rows or {SMALL_TOKENS} tokens are "
+                "not measured against flashinfer"
+            )
         for point in real:
             points.pop(point.case, None)
         return sorted([*points.values(), *real], key=lambda point: op.size(point.case))

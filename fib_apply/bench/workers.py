@@ -46,14 +46,14 @@ class LocalWorker:
         self._variables = variables
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._connection: Any = None
-        self._hello: Hello
+        self._hello: Hello | None = None
         self._closed, self._lock = False, threading.Lock()
 
     def start(self) -> Hello:
         with self._lock:
             if self._closed:
                 raise Lost("the run has been stopped")
-            if self._supervisor:
+            if self._supervisor and self._hello:
                 return self._hello
             self._control, theirs = multiprocessing.Pipe()
             with theirs:
@@ -65,8 +65,9 @@ class LocalWorker:
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the driver to handle
                 )
-        self._hello = self._hear_supervisor()
-        return self._hello
+        hello: Hello = self._hear_supervisor()
+        self._hello = hello
+        return hello
 
     def send(self, message: object) -> None:
         with contextlib.suppress(ConnectionError):  # the next `receive` will say why

@@ -60,7 +60,7 @@ class Evidence(pydantic.BaseModel):
     form: Form
     gpu: str
     digest: str
-    config: dict[str, int] = {}
+    config: dict[str, int] = pydantic.Field(default_factory=dict)
     sweep: str  # when its ladder was begun. Ranges never span two sweeps.
     rows: int
     length: int
@@ -71,8 +71,9 @@ class Evidence(pydantic.BaseModel):
     host: Clock | None = None
     # The rest is said only of a dataset's own solutions.
     definition: str = ""  # the digest of the definition whose reference it was held to
-    overwrites: list[str] = []  # the inputs that it changed, as flashinfer's op does
-    tolerances: dict[str, float] = {}  # those that the user gave
+    # The inputs that it changed, as flashinfer's op does.
+    overwrites: list[str] = pydantic.Field(default_factory=list)
+    tolerances: dict[str, float] = pydantic.Field(default_factory=dict)  # those that the user gave
     loosened: bool = False  # only they let it pass, so it may serve no flashinfer call
 
 

@@ -81,6 +81,7 @@ ODD_EPS = datasets.norm().model_copy(
 PLAIN = {"plain": "def run(x, w): return right(x, w)"}
 BROKEN = {
     "dies_at_4": "import os\ndef run(A, B):\n    return A @ B.T if len(A) < 4 else os._exit(7)",
+    "changes_an_input": "def run(A, B):\n    return A.mul_(2) @ B.T / 2",
     "gives_nan": "def run(A, B):\n    return (A @ B.T).log()",
     "is_random": "import torch\ndef run(A, B):\n    return torch.randn_like(A @ B.T)",
 }
@@ -208,6 +209,12 @@ def test_a_references_fault_is_not_blamed_on_the_solution(run):
     assert not {"gives_nan.plain", "is_random.plain"} & set(run.found)
     for reason in ("exit status 7", "the reference gives NaN", "another C each time"):
         assert reason in run.notes
+
+
+def test_a_side_effect_that_is_no_output_keeps_a_solution_from_apply(run):
+    for found in run.found["changes_an_input.plain"]:
+        assert found.status == "PASSED" and "definition" not in found.fib_apply
+    assert "the reference also changes A" in run.notes
 
 
 def test_the_evidence_has_the_reference_in_the_place_of_stock(run):
