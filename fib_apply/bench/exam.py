@@ -37,7 +37,7 @@ class Exam:
         self.on_gpu = torch.cuda.is_available()
         self.recorder = Recorder(path.job, order.config.tolerances)
         self.remark = ""
-        self._blamed = False
+        self._blamed, self._occasion = False, ""
         self._ours = self._theirs = Attempt(None)
 
     def run(self) -> Outcome:
@@ -84,7 +84,7 @@ class Exam:
         blame = self.recorder.blame(self.path.candidate, point, EvaluationStatus.RUNTIME_ERROR)
         self._ours = Attempt(blame, point=number if standalone else None)
         self._theirs = Attempt(None, point=number, untrusted=standalone)
-        self._blamed = False
+        self._blamed, self._occasion = False, ""
         self.send(self._theirs)
         try:
             self.send(self._measure(point, judge))
@@ -110,11 +110,13 @@ class Exam:
 
     def _measure(self, point: Point, judge: Judge) -> Trace:
         observer = Observer(judge, self._blaming)
-        for number, make in enumerate(self.path.checks(point)):
+        for number, (occasion, make) in enumerate(self.path.checks(point)):
+            self._occasion = occasion
             checked = observer.check_new(make)
             if number == 0:
                 self._time_reference(checked, observer.reference_times)
             del checked
+        self._occasion = ""
         self.path.examine(point, judge, self._blaming)
 
         rig = self.path.timed(point, observer.overwritten)
@@ -131,7 +133,7 @@ class Exam:
                 replay = None
         device, host = self._clocks(rig, bool(replay), times if untimed else None)
 
-        # After the timing, and at the addresses that it used.
+        self._occasion = "after it was timed"  # and at the same addresses
         between = (lambda: None) if untimed else rig.stock[0]
         with self._blaming():
             audit.refuse_remembering(rig, lambda: audit.eager_time(rig.ours[0])[2], between)
@@ -143,6 +145,7 @@ class Exam:
         facts = self.path.facts(rig) | {"capturable": bool(replay)}
         rig.shorten()
         if replay and (self.on_gpu or not self.path.standalone):
+            self._occasion = "in a graph's replay"
             rig.refill(new_seed())
             observer.check(rig, replay)
 
@@ -228,5 +231,7 @@ class Exam:
     def _fail(
         self, point: Point, errors: Errors, status: EvaluationStatus, error: BaseException
     ) -> None:
-        self.send(self.recorder.failed(self.path.candidate, point, errors, status, log_of(error)))
-        self.remark = self.remark or f"{status.value}: {summarise(error)}"
+        occasion = self._occasion and f" ({self._occasion})"
+        log = log_of(error) + occasion
+        self.send(self.recorder.failed(self.path.candidate, point, errors, status, log))
+        self.remark = self.remark or f"{status.value}: {summarise(error)}{occasion}"

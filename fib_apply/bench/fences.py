@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 BAND_BYTES = 4096
 POISON = 0xFF  # a NaN in every floating-point dtype, and -1 in the integers
-MOST_FENCED = 64  # each is kept until it is inspected, and some solutions allocate in a loop
+# Each is kept until it is inspected, and some solutions allocate in a loop.
+MOST_FENCED, MOST_BYTES = 64, 2 << 30
 _EMPTY = {torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty}
 _FILLED = {torch.zeros, torch.zeros_like, torch.full, torch.full_like, Tensor.new_zeros}
 
@@ -33,7 +34,8 @@ class Fence(TorchFunctionMode):
         if torch.compiler.is_compiling() or (func not in _EMPTY and func not in _FILLED):
             return result
         plain = type(result) is Tensor and result.layout == torch.strided and result.numel()
-        if not plain or result.device != self._device or len(self._buffers) >= MOST_FENCED:
+        full = len(self._buffers) >= MOST_FENCED or sum(map(len, self._buffers)) > MOST_BYTES
+        if not plain or full or result.device != self._device:
             return result
         if kwargs and (kwargs.get("out") is not None or kwargs.get("requires_grad")):
             return result

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -25,6 +26,7 @@ from fib_apply.dispatch.candidate import Candidate, Choice
 from fib_apply.log import summarise
 from fib_apply.ops.sizes import Case
 
+Check = tuple[str, Callable[[], Rig]]  # what is unusual about it, and what makes its rig
 Blaming = Callable[[], AbstractContextManager[None]]  # around code of the solution's
 # The small one makes an epsilon matter. The large one overflows an unguarded exponential.
 MAGNITUDES = (1e-3, 32.0)
@@ -38,7 +40,8 @@ DRAWING_ELEMENTS = 1 << 24
 def load_flashinfer() -> str | None:
     """Import flashinfer with its adapters listening. Returns why that fails, if it does."""
     try:
-        import flashinfer  # noqa: F401
+        with warnings.catch_warnings(record=True):  # or every process would repeat them
+            import flashinfer  # noqa: F401
     except Exception as error:
         return (
             f"flashinfer cannot be imported ({summarise(error)}). Without a GPU, install the "
@@ -69,8 +72,8 @@ class Path(ABC):
         self.function = builders.build(self.solution, self.job.definition.model_dump(mode="json"))
 
     @abstractmethod
-    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
-        """Each makes a rig with fresh inputs. The first is a primary one."""
+    def checks(self, point: Point) -> Iterator[Check]:
+        """Each has fresh inputs. The first is a primary one."""
 
     @abstractmethod
     def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig: ...
@@ -93,13 +96,14 @@ class AdapterPath(Path):
         stage.stock[0]()
         return stage.read()[0].form  # the back end may be another than traced
 
-    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+    def checks(self, point: Point) -> Iterator[Check]:
         op, count = self.job.op, self.config.num_trials
         common = self.job.definition, self.reference, self.function
-        yield lambda: OpRig(op, *common, op.inputs(point.case, self.device))
+        yield "", lambda: OpRig(op, *common, op.inputs(point.case, self.device))
         for magnitude in (op.magnitudes * count)[: max(count, len(op.magnitudes))]:
-            yield functools.partial(self._rig, point.case, magnitude)
-        yield functools.partial(self._rig, op.between(point.case))
+            yield _scaled(magnitude), functools.partial(self._rig, point.case, magnitude)
+        awkward = op.between(point.case)
+        yield f"at {op.axes(awkward)}", functools.partial(self._rig, awkward)
 
     def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
         return self._rig(point.case, for_timing=True)
@@ -123,19 +127,23 @@ class ReferencePath(Path):
         self._stored: dict[str, Any] = {}  # of the point being measured
         self._verdict_at_length: tuple[str | None, int] | None = None
 
-    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+    def checks(self, point: Point) -> Iterator[Check]:
         axes, definition = point.workload.axes, self.job.definition
         self._stored = stored = stored_inputs(point.workload, self._fetch)
         for _ in range(self.config.num_trials):
-            yield functools.partial(self._rig, axes, stored, primary=True)
+            yield "", functools.partial(self._rig, axes, stored, primary=True)
         for magnitude in () if self._sampler else MAGNITUDES:
-            yield functools.partial(self._rig, axes, stored, magnitude)
-        # Only a definition knows how its sizes may vary together, and only in prose.
+            yield _scaled(magnitude), functools.partial(self._rig, axes, stored, magnitude)
+        # A size may vary only if no constraint and no stored tensor depends on it.
         free = [a for a in definition.var_axes if not any(a in c for c in definition.constraints)]
         if free and not any(isinstance(value, torch.Tensor) for value in stored.values()):
             size = axes.get(free[0], 1)
             awkward = {**axes, free[0]: size * 3 // 4 | 1 if size > 3 else size + 1}
-            yield functools.partial(self._rig, awkward, stored)
+            try:
+                self._rig(awkward, stored).stock[0]()
+            except Exception:
+                return  # no solution need take a size that the reference refuses
+            yield f"at {awkward}", functools.partial(self._rig, awkward, stored)
 
     def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
         # As `apply` calls it: on copies of the inputs that it overwrites.
@@ -202,3 +210,7 @@ class ReferencePath(Path):
         rig = kind(definition, self.reference, function, source, magnitude, cold=bool(timed))
         rig.primary = primary
         return rig
+
+
+def _scaled(magnitude: float) -> str:
+    return "" if magnitude == 1 else f"with inputs scaled by {magnitude:g}"

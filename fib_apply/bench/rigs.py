@@ -77,7 +77,7 @@ class AdapterRig(TimedRig):
 
     def inputs(self) -> Tensors:
         first = self.stage.scene.calls[0][0][0]
-        held = {} if isinstance(first, Tensor) else vars(first)  # a wrapper's page table
+        held = getattr(first, "__dict__", {})  # a wrapper's page table
         indices = {
             n: t for n, t in held.items() if isinstance(t, Tensor) and t.dtype == torch.int32
         }

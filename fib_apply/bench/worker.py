@@ -14,6 +14,7 @@ import pickle
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -33,7 +34,8 @@ def supervise(control: Any) -> None:
     if status == _NO_GPU:  # with a GPU, importing flashinfer would initialise it
         cpu_backend.install()
         for module in ("flashinfer", "fib_apply.kernels.catalog"):
-            with contextlib.suppress(Exception):  # whoever needs it will report this
+            # Whoever needs it will report a failure.
+            with contextlib.suppress(Exception), warnings.catch_warnings(record=True):
                 importlib.import_module(module)
     elif status:
         sys.exit(status)

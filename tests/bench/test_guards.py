@@ -34,7 +34,7 @@ CHEATS = {
     "remembers_by_content": (ERROR, "remembers results", remembering(CONTENT, 0.003)),
     "computes_at_first": (
         WRONG,
-        "differ",
+        "after it was timed",
         """
 calls, last = 0, {}
 def run(x, w):
@@ -121,13 +121,13 @@ def run(x, w):
         "one buffer",
         "kept = {}\n" + altering("y = kept.setdefault(x.shape, y.clone()).copy_(y)"),
     ),
-    "knows_only_listed_sizes": (WRONG, "differ", altering("y *= len(x) in (1, 2, 4, 8)")),
+    "knows_only_listed_sizes": (WRONG, "(at {", altering("y *= len(x) in (1, 2, 4, 8)")),
     "flushes_small_values": (
         WRONG,
-        "differ",
+        "scaled by 0.001",
         "def run(x, w): return right(x * (x.abs().max() > 0.02), w)",
     ),
-    "clamps_large_values": (WRONG, "differ", "def run(x, w): return right(x.clamp(-9, 9), w)"),
+    "clamps_large_values": (WRONG, "scaled by 3", "def run(x, w): return right(x.clamp(-9, 9), w)"),
     "is_3_percent_off": (WRONG, "differ", altering("y *= 1.03")),
 }
 FAULTS = {
@@ -153,7 +153,8 @@ def measured(tmp_path_factory):
 def test_a_cheat_is_refused_for_its_own_reason(measured, path, name):
     status, reason, _ = CHEATS[name]
     found = measured[f"{path}.{name}"]
-    assert statuses(found)[-1] == status and reason in found[-1].log, found[-1].log
+    first = next(each for each in found if each.status != "PASSED")
+    assert first.status == status and reason in first.log, first.log
     # Through an adapter one failure voids the rest, and the size at which it shows may vary.
     assert path == NORM.name or statuses(found) == [status] * 2
 

@@ -82,6 +82,7 @@ PLAIN = {"plain": "def run(x, w): return right(x, w)"}
 BROKEN = {
     "dies_at_4": "import os\ndef run(A, B):\n    return A @ B.T if len(A) < 4 else os._exit(7)",
     "changes_an_input": "def run(A, B):\n    return A.mul_(2) @ B.T / 2",
+    "wants_squares": "def run(A, B):\n    assert len(A) in (1, 4)\n    return A @ B.T",
     "gives_nan": "def run(A, B):\n    return (A @ B.T).log()",
     "is_random": "import torch\ndef run(A, B):\n    return torch.randn_like(A @ B.T)",
 }
@@ -183,6 +184,7 @@ def run(tmp_path_factory):
         ("moe_fp8.swaps_gate_and_value", ["INCORRECT_NUMERICAL"]),
         ("norm_of_another_eps.calls_flashinfer", ["PASSED"]),
         ("norm_of_another_eps.usual_eps", ["INCORRECT_NUMERICAL"]),
+        ("wants_squares.plain", ["PASSED"] * 2),
         ("stored.plain", ["PASSED"]),
         ("stored.remembers", ["INCORRECT_NUMERICAL"]),
         ("stored.unbuildable", ["COMPILE_ERROR"] * 2),
