@@ -27,9 +27,16 @@ _PR_SET_PDEATHSIG = 1
 _NO_GPU = 3
 
 
-def supervise(control: Any) -> None:
+def preload() -> None:
+    """None of these may ask about GPUs as it is imported, or no forked process could use one."""
     for module in ("exam", "paths", "planning", "sweep"):
         importlib.import_module(f"fib_apply.bench.{module}")
+
+
+def supervise(control: Any) -> None:
+    preload()
+    # The only other threads are numpy's, which it stops for a fork.
+    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     status = _wait(_fork(functools.partial(_greet, control)))
     if status == _NO_GPU:  # with a GPU, importing flashinfer would initialise it
         cpu_backend.install()
