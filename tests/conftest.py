@@ -52,6 +52,18 @@ def flashinfer():
     return flashinfer
 
 
+@pytest.fixture
+def stock(flashinfer):
+    """flashinfer without the adapters. The test may change it through the value, a MonkeyPatch."""
+    import fib_apply
+
+    fib_apply.uninstall()
+    with pytest.MonkeyPatch.context() as changes:
+        yield changes
+        fib_apply.uninstall()
+    fib_apply.install()
+
+
 @pytest.fixture(scope="session")
 def corpus():
     if not CORPUS.is_dir():

@@ -16,16 +16,6 @@ from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
 pytestmark = on_the_cpu_back_end
 
 
-@pytest.fixture
-def stock(flashinfer):
-    """flashinfer without the adapters. The test may change it through the value, a MonkeyPatch."""
-    fib_apply.uninstall()
-    with pytest.MonkeyPatch.context() as changes:
-        yield changes
-        fib_apply.uninstall()
-    fib_apply.install()
-
-
 def attributes(flashinfer):
     owners = [module for name, module in sys.modules.items() if name.startswith("flashinfer.")]
     owners += [flashinfer, flashinfer.BatchDecodeWithPagedKVCacheWrapper]

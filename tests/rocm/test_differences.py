@@ -13,24 +13,14 @@ from tests.tracing.calls import on_the_cpu_back_end
 pytestmark = on_the_cpu_back_end
 
 
-@pytest.fixture
-def altering(flashinfer):
-    """A monkeypatch for flashinfer while it is unpatched. The test installs again."""
-    fib_apply.uninstall()
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        yield monkeypatch
-        fib_apply.uninstall()
-    fib_apply.install()
-
-
 @pytest.mark.parametrize(("error", "lines"), [("ImportError", 0), ("RuntimeError", 1)])
 def test_a_submodule_that_raises_costs_only_its_own_ops(
-    flashinfer, altering, tmp_path, caplog, error, lines
+    flashinfer, stock, tmp_path, caplog, error, lines
 ):
     (tmp_path / "decode.py").write_text(f"raise {error}('not ported')")
-    altering.setattr(flashinfer, "__path__", [str(tmp_path), *flashinfer.__path__])
-    altering.delitem(sys.modules, "flashinfer.decode")
-    altering.delattr(flashinfer.norm, "fused_add_rmsnorm")
+    stock.setattr(flashinfer, "__path__", [str(tmp_path), *flashinfer.__path__])
+    stock.delitem(sys.modules, "flashinfer.decode")
+    stock.delattr(flashinfer.norm, "fused_add_rmsnorm")
     fib_apply.install()
     with substituting() as tally:
         flashinfer.rmsnorm(normal(2, 128), normal(128))
@@ -40,13 +30,13 @@ def test_a_submodule_that_raises_costs_only_its_own_ops(
         __import__("flashinfer.decode")
 
 
-def test_rmsnorm_asked_of_aiter_is_declined(flashinfer, altering):
+def test_rmsnorm_asked_of_aiter_is_declined(flashinfer, stock):
     native = flashinfer.norm.rmsnorm
 
     def rmsnorm(input, weight, eps=1e-6, out=None, enable_pdl=None, backend="auto"):
         return input * weight if backend == "aiter" else native(input, weight, eps, out)
 
-    altering.setattr(flashinfer.norm, "rmsnorm", rmsnorm)
+    stock.setattr(flashinfer.norm, "rmsnorm", rmsnorm)
     fib_apply.install()
     x, weight = normal(2, 128), normal(128)
     with substituting() as tally:
