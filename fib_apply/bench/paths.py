@@ -2,8 +2,9 @@
 
 import functools
 import time
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +26,7 @@ from fib_apply.dispatch.candidate import Candidate, Choice
 from fib_apply.log import summarise
 from fib_apply.ops.sizes import Case
 
+Check = tuple[str, Callable[[], Rig]]  # what is unusual about it, and what makes its rig
 Blaming = Callable[[], AbstractContextManager[None]]  # around code of the solution's
 # The small one makes an epsilon matter. The large one overflows an unguarded exponential.
 MAGNITUDES = (1e-3, 32.0)
@@ -38,7 +40,8 @@ DRAWING_ELEMENTS = 1 << 24
 def load_flashinfer() -> str | None:
     """Import flashinfer with its adapters listening. Returns why that fails, if it does."""
     try:
-        import flashinfer  # noqa: F401
+        with warnings.catch_warnings(record=True):  # or every process would repeat them
+            import flashinfer  # noqa: F401
     except Exception as error:
         return (
             f"flashinfer cannot be imported ({summarise(error)}). Without a GPU, install the "
@@ -69,11 +72,11 @@ class Path(ABC):
         self.function = builders.build(self.solution, self.job.definition.model_dump(mode="json"))
 
     @abstractmethod
-    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
-        """Each makes a rig with fresh inputs. The first is a primary one."""
+    def checks(self, point: Point) -> Iterator[Check]:
+        """Each has fresh inputs. The first is a primary one."""
 
     @abstractmethod
-    def timed(self, point: Point) -> TimedRig: ...
+    def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig: ...
 
     def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:  # noqa: B027
         """Whatever single calls cannot show."""
@@ -93,15 +96,16 @@ class AdapterPath(Path):
         stage.stock[0]()
         return stage.read()[0].form  # the back end may be another than traced
 
-    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+    def checks(self, point: Point) -> Iterator[Check]:
         op, count = self.job.op, self.config.num_trials
         common = self.job.definition, self.reference, self.function
-        yield lambda: OpRig(op, *common, op.inputs(point.case, self.device))
+        yield "", lambda: OpRig(op, *common, op.inputs(point.case, self.device))
         for magnitude in (op.magnitudes * count)[: max(count, len(op.magnitudes))]:
-            yield functools.partial(self._rig, point.case, magnitude)
-        yield functools.partial(self._rig, op.between(point.case))
+            yield _scaled(magnitude), functools.partial(self._rig, point.case, magnitude)
+        awkward = op.between(point.case)
+        yield f"at {op.axes(awkward)}", functools.partial(self._rig, awkward)
 
-    def timed(self, point: Point) -> TimedRig:
+    def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
         return self._rig(point.case, for_timing=True)
 
     def facts(self, rig: TimedRig) -> dict[str, Any]:
@@ -123,22 +127,28 @@ class ReferencePath(Path):
         self._stored: dict[str, Any] = {}  # of the point being measured
         self._verdict_at_length: tuple[str | None, int] | None = None
 
-    def checks(self, point: Point) -> Iterator[Callable[[], Rig]]:
+    def checks(self, point: Point) -> Iterator[Check]:
         axes, definition = point.workload.axes, self.job.definition
         self._stored = stored = stored_inputs(point.workload, self._fetch)
         for _ in range(self.config.num_trials):
-            yield functools.partial(self._rig, axes, stored, primary=True)
+            yield "", functools.partial(self._rig, axes, stored, primary=True)
         for magnitude in () if self._sampler else MAGNITUDES:
-            yield functools.partial(self._rig, axes, stored, magnitude)
-        # Only a definition knows how its sizes may vary together, and only in prose.
+            yield _scaled(magnitude), functools.partial(self._rig, axes, stored, magnitude)
+        # A size may vary only if no constraint and no stored tensor depends on it.
         free = [a for a in definition.var_axes if not any(a in c for c in definition.constraints)]
         if free and not any(isinstance(value, torch.Tensor) for value in stored.values()):
             size = axes.get(free[0], 1)
             awkward = {**axes, free[0]: size * 3 // 4 | 1 if size > 3 else size + 1}
-            yield functools.partial(self._rig, awkward, stored)
+            try:
+                self._rig(awkward, stored).stock[0]()
+            except Exception:
+                return  # no solution need take a size that the reference refuses
+            yield f"at {awkward}", functools.partial(self._rig, awkward, stored)
 
-    def timed(self, point: Point) -> TimedRig:
-        return self._rig(point.workload.axes, self._stored, cold=True)
+    def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
+        # As `apply` calls it: on copies of the inputs that it overwrites.
+        function = builders.copying(self.function, self.job.definition.model_dump(), overwritten)
+        return self._rig(point.workload.axes, self._stored, timed=function)
 
     def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:
         """A short test at every batch size, and a long one once."""
@@ -150,7 +160,7 @@ class ReferencePath(Path):
             self._verdict_at_length = self._draw_at_length(point.workload.axes, scalars, blaming)
         fault, count = self._verdict_at_length
         if count < DRAWS:
-            judge.remarks.append(f"only {count} draws were made in time, so a small bias may hide")
+            judge.remarks.add(f"only {count} draws were made in time, so a small bias may hide")
         rig = self._rig(point.workload.axes, scalars)
         assert isinstance(rig, sampling.SamplerRig)
         with blaming():
@@ -188,7 +198,7 @@ class ReferencePath(Path):
         stored: Mapping[str, Any],
         magnitude: float = 1.0,
         primary: bool = False,
-        cold: bool = False,
+        timed: builders.Function | None = None,
     ) -> ReferenceRig:
         definition = self.job.definition
         source = (sampling.SamplerInputs if self._sampler else Inputs)(
@@ -196,6 +206,11 @@ class ReferencePath(Path):
         )
         magnitude = magnitude if source.scaled else 1.0
         kind = sampling.SamplerRig if self._sampler else ReferenceRig
-        rig = kind(definition, self.reference, self.function, source, magnitude, cold)
+        function = timed or self.function
+        rig = kind(definition, self.reference, function, source, magnitude, cold=bool(timed))
         rig.primary = primary
         return rig
+
+
+def _scaled(magnitude: float) -> str:
+    return "" if magnitude == 1 else f"with inputs scaled by {magnitude:g}"
