@@ -14,6 +14,7 @@ import pickle
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -26,14 +27,22 @@ _PR_SET_PDEATHSIG = 1
 _NO_GPU = 3
 
 
-def supervise(control: Any) -> None:
+def preload() -> None:
+    """None of these may ask about GPUs as it is imported, or no forked process could use one."""
     for module in ("exam", "paths", "planning", "sweep"):
         importlib.import_module(f"fib_apply.bench.{module}")
+
+
+def supervise(control: Any) -> None:
+    preload()
+    # The only other threads are numpy's, which it stops for a fork.
+    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     status = _wait(_fork(functools.partial(_greet, control)))
     if status == _NO_GPU:  # with a GPU, importing flashinfer would initialise it
         cpu_backend.install()
         for module in ("flashinfer", "fib_apply.kernels.catalog"):
-            with contextlib.suppress(Exception):  # whoever needs it will report this
+            # Whoever needs it will report a failure.
+            with contextlib.suppress(Exception), warnings.catch_warnings(record=True):
                 importlib.import_module(module)
     elif status:
         sys.exit(status)
