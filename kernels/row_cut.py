@@ -31,7 +31,17 @@ def _between(low, high, step, LOGITS: tl.constexpr):  # type: ignore[no-untyped-
 
 
 @triton.jit
-def bound(maxima, top, k, p, SLOTS: tl.constexpr, LOGITS: tl.constexpr, BY_MASS: tl.constexpr):  # type: ignore[no-untyped-def]
+def bound(  # type: ignore[no-untyped-def]
+    maxima,
+    masses,
+    top,
+    k,
+    p,
+    SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LOGITS: tl.constexpr,
+    BY_MASS: tl.constexpr,
+):
     """A key that is not above the cut, and one that is likely to be just above it."""
     floor, filled = lowest_key(LOGITS), maxima > -INF
     low, high = key_of(tl.min(tl.where(filled, maxima, INF))), key_of(top) + 1
@@ -42,8 +52,10 @@ def bound(maxima, top, k, p, SLOTS: tl.constexpr, LOGITS: tl.constexpr, BY_MASS:
         above = maxima >= value_of(middle)
         count = tl.sum(above.to(tl.int32))
         enough = count >= k
-        if BY_MASS:
-            enough |= tl.sum(tl.where(above, weigh(maxima, top, LOGITS), 0.0)) >= p
+        if BY_MASS:  # likely tokens are often neighbours, and then a group's mass says more
+            heavy = masses - WIDTH * weigh(value_of(middle), top, LOGITS)
+            least = tl.maximum(weigh(maxima, top, LOGITS), heavy)
+            enough |= tl.sum(tl.where(above, least, 0.0)) >= p
         floor = tl.where(enough, middle, floor)
         low, at_low = tl.where(enough, middle, low), tl.where(enough, count, at_low)
         high, at_high = tl.where(enough, high, middle), tl.where(enough, at_high, count)

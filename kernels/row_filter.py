@@ -77,7 +77,7 @@ def _filter(  # type: ignore[no-untyped-def]
             if P_OF_SUM:
                 p *= mass
             listed = scratch + 2 * GROUPS
-            floor, guess = bound(maxima, top, k, p, SLOTS, LOGITS, TOP_P)
+            floor, guess = bound(maxima, sums, top, k, p, SLOTS, WIDTH, LOGITS, TOP_P)
             count = list_groups(listed, maxima, floor)
             held, their_tokens = tile_at(x, listed, count, 0, VOCAB, SLOTS, WIDTH)
             row = (x, listed, count, top, held, their_tokens)

@@ -17,9 +17,10 @@ from fib_apply.ops.sampling import Sampling
 
 LARGEST_VOCABULARY = 1 << 19
 MOST_SPLITS = tl.constexpr(32)
-# A row's scratch, in words: maxima, masses and a list, of GROUPS each; then a counter, and tallies.
-COUNTER_WORDS = tl.constexpr(32)
-EXTRA_WORDS = tl.constexpr(32 + 32 * 16)
+# A row's scratch, in words: maxima, masses and a list, of GROUPS each; then, for a draw, two
+# uniform numbers for each turn, a counter on a cache line of its own, and each split's tallies.
+TURNS, COUNTER_WORDS = tl.constexpr(16), tl.constexpr(32)
+EXTRA_WORDS = tl.constexpr(2 * 16 + 32 + 32 * 16)
 INF = tl.constexpr(float("inf"))
 UNSPECIALISED = ["ks", "ps", "k", "seed", "offset"]
 
@@ -82,6 +83,16 @@ def tempering(temperature):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def uniforms_of(seed, offset, row, turn):  # type: ignore[no-untyped-def]
+    """Two from Philox. The last word of the counter keeps them apart from torch's own streams."""
+    seed, offset = tl.full([], seed, tl.int64), tl.full([], offset, tl.int64)
+    zero = (turn * 0).to(tl.uint32)
+    low, high = zero + (offset >> 2).to(tl.uint32), zero + (offset >> 34).to(tl.uint32)
+    first, second, _, _ = tl.philox(seed, low, high, zero + row.to(tl.uint32), turn + 1)
+    return tl.uint_to_uniform_float(first), tl.uint_to_uniform_float(second)
+
+
+@triton.jit
 def summaries(scratch, VOCAB: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
     """The maxima and the sums, each [1, GROUPS]."""
     groups = tl.arange(0, GROUPS)[None, :]
@@ -108,6 +119,7 @@ def _summarise(  # type: ignore[no-untyped-def]
     LOGITS: tl.constexpr,
     PDL: tl.constexpr,
     EACH: tl.constexpr,
+    DRAWS: tl.constexpr,
     TEMPERED: tl.constexpr,
     ROW_P: tl.constexpr,
 ):
@@ -120,6 +132,13 @@ def _summarise(  # type: ignore[no-untyped-def]
     if PDL == 2:
         tl.extra.cuda.gdc_launch_dependents()
     values = read(x + row * VOCAB, tokens, VOCAB)
+    # While those loads are under way. In the second launch, each lane would compute every turn.
+    if DRAWS and tl.program_id(0) == 0:
+        turns = tl.arange(0, TURNS)
+        first, second = uniforms_of(seed, offset, row, turns)
+        tl.store(scratch + 3 * GROUPS + turns, first.to(tl.int32, bitcast=True))
+        tl.store(scratch + 3 * GROUPS + TURNS + turns, second.to(tl.int32, bitcast=True))
+        tl.store(scratch + 3 * GROUPS + 2 * TURNS, 0)
     if TEMPERED:  # a NaN must reach the sum, as it does in flashinfer's softmax
         sign, scale = tempering(threshold(ps, p, row, ROW_P, tl.float32))
         counted = tokens < VOCAB
@@ -135,8 +154,6 @@ def _summarise(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
     tl.store(scratch + groups, maxima.to(tl.int32, bitcast=True))
     tl.store(scratch + GROUPS + groups, sums.to(tl.int32, bitcast=True))
-    if tl.program_id(0) == 0:
-        tl.store(scratch + 3 * GROUPS, 0)
 
 
 def operands(
@@ -183,7 +200,8 @@ def after_summary(
     }
     each = min(max(config["tile_elements"] // groups.width, 16), groups.padded)
     tempered = op.function == "softmax"
-    first = {**shared, "EACH": each, "TEMPERED": tempered, "ROW_P": tempered and row_p}
+    first = {**shared, "EACH": each, "DRAWS": op.draws, "TEMPERED": tempered}
+    first["ROW_P"] = tempered and row_p
     second = {**shared, "SLOTS": groups.slots, "ROW_K": "top_k" in per_row, "ROW_P": row_p}
     grid = (triton.cdiv(op.vocab_size, each * groups.width), rows, 1)
     options = {"num_warps": config["summary_warps"], "pdl": config.get("pdl", 0)}

@@ -32,12 +32,14 @@ from fib_apply.kernels.row_summary import (
     EXTRA_WORDS,
     INF,
     MOST_SPLITS,
+    TURNS,
     UNSPECIALISED,
     key_of,
     lowest_key,
     read,
     summaries,
     threshold,
+    uniforms_of,
     value_of,
     weigh,
 )
@@ -54,19 +56,10 @@ NONE = tl.constexpr(1 << 30)
 
 
 @triton.jit
-def _uniforms(seed, offset, row, turn):  # type: ignore[no-untyped-def]
-    """Two from Philox. The last word of the counter keeps them apart from torch's own streams."""
-    zero = (turn * 0).to(tl.uint32)
-    low, high = zero + (offset >> 2).to(tl.uint32), zero + (offset >> 34).to(tl.uint32)
-    first, second, _, _ = tl.philox(seed, low, high, zero + row.to(tl.uint32), turn + 1)
-    return tl.uint_to_uniform_float(first), tl.uint_to_uniform_float(second)
-
-
-@triton.jit
 def _pick(weights, uniforms):  # type: ignore[no-untyped-def]
-    """A column for each of `uniforms`, by weight. Rounding can never choose a weight of 0."""
+    """A column for each of `uniforms`, given as bits. Rounding never chooses a weight of 0."""
     before = tl.cumsum(weights, 1) - weights
-    target = uniforms[:, None] * tl.sum(weights, 1)[:, None]
+    target = uniforms.to(tl.float32, bitcast=True)[:, None] * tl.sum(weights, 1)[:, None]
     columns = tl.arange(0, weights.shape[1])[None, :]
     return tl.max(tl.where((weights > 0) & (before <= target), columns, 0), 1)
 
@@ -134,17 +127,20 @@ def _by_counting(  # type: ignore[no-untyped-def]
     """Each program tallies its share of the row. Returns a verdict, and whether it is the last."""
     split, splits = tl.program_id(0), tl.num_programs(0)
     masses = tl.zeros([PROPOSALS, CHUNK], tl.float32)
-    counts = tl.zeros([PROPOSALS, CHUNK], tl.int32)
-    for start in range(split * UNROLLED * CHUNK, VOCAB, splits * UNROLLED * CHUNK):
-        for part in tl.static_range(UNROLLED):
-            others = read(x, start + part * CHUNK + tl.arange(0, CHUNK)[None, :], VOCAB)
-            above = others > values[:, None]
-            masses = tl.where(above, masses + weigh(others, top, LOGITS), masses)
-            counts = tl.where(above, counts + 1, counts)
+    counts = tl.zeros([PROPOSALS, CHUNK], tl.float32)
+    places = tl.arange(0, UNROLLED)[None, :, None] * CHUNK + tl.arange(0, CHUNK)[None, None, :]
+    step = splits * UNROLLED * CHUNK
+    ahead = read(x, split * UNROLLED * CHUNK + places, VOCAB)
+    for start in range(split * UNROLLED * CHUNK, VOCAB, step):
+        others, ahead = ahead, read(x, start + step + places, VOCAB)  # loads while this adds
+        weights = tl.where(others >= value_of(lowest_key(LOGITS)), weigh(others, top, LOGITS), 0.0)
+        above = tl.where(others > values[:, None, None], 1.0, 0.0)
+        masses += tl.sum(above * weights, 1)
+        counts += tl.sum(above, 1)
     tallies = counter + COUNTER_WORDS + tl.arange(0, PROPOSALS)
     tl.store(tallies + split * 2 * PROPOSALS, tl.sum(masses, 1).to(tl.int32, bitcast=True))
     if BY_COUNT:
-        tl.store(tallies + split * 2 * PROPOSALS + PROPOSALS, tl.sum(counts, 1))
+        tl.store(tallies + split * 2 * PROPOSALS + PROPOSALS, tl.sum(counts, 1).to(tl.int32))
     tl.debug_barrier()  # every lane has stored before one of them counts
     is_last = tl.atomic_add(counter, 1, sem="acq_rel") == splits - 1
     # Added up in a fixed order, whichever program is the last.
@@ -163,9 +159,11 @@ def _above_cut(  # type: ignore[no-untyped-def]
 ):
     """A draw from the kept tokens: a tile, one of its groups, and a token of that."""
     x, listed, groups, top, values, tokens = row
-    seed, offset, number = stream
+    seed, offset, number, uniforms = stream
     SLOTS: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
+    turn = PROPOSALS + tl.arange(0, 1)
+    of_group, of_token = tl.load(uniforms + turn), tl.load(uniforms + TURNS + turn)
     kept = keeps(values, tokens, floor, tie, last, EXACT)
     masses = tl.sum(tl.where(kept, weigh(values, top, LOGITS), 0.0), 1)
     seen, chosen = tl.sum(masses, 0), 0
@@ -175,10 +173,9 @@ def _above_cut(  # type: ignore[no-untyped-def]
         its_masses = tl.sum(tl.where(also, weigh(more, top, LOGITS), 0.0), 1)
         mass = tl.sum(its_masses, 0)
         seen += mass
-        luck, _unused = _uniforms(seed, offset, number, tl.full([], start, tl.int32))
+        luck, _unused = uniforms_of(seed, offset, number, tl.full([], start, tl.int32))
         replaces = luck * seen < mass
         masses, chosen = tl.where(replaces, its_masses, masses), tl.where(replaces, start, chosen)
-    of_group, of_token = _uniforms(seed, offset, number, tl.full([1], PROPOSALS, tl.int32))
     slot = chosen + _pick(masses[None, :], of_group)
     group = tl.load(listed + slot, slot < groups, 0)
     token, _ = _pick_token(x, group, of_token, top, floor, tie, last, VOCAB, WIDTH, LOGITS, EXACT)
@@ -214,12 +211,12 @@ def _draw(  # type: ignore[no-untyped-def]
     number = tl.program_id(1).to(tl.int64)
     x += number * VOCAB
     scratch += number * (3 * GROUPS + EXTRA_WORDS)
-    seed, offset = tl.full([], seed, tl.int64), tl.full([], offset, tl.int64)
-    of_group, of_token = _uniforms(seed, offset, number, tl.arange(0, PROPOSALS))
+    uniforms, turns = scratch + 3 * GROUPS, tl.arange(0, PROPOSALS)
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
     maxima, masses = summaries(scratch, VOCAB, WIDTH, GROUPS)
+    of_group, of_token = tl.load(uniforms + turns), tl.load(uniforms + TURNS + turns)
     given = threshold(ps, p, number, ROW_P, tl.float32)
     k, share = limits(threshold(ks, k, number, ROW_K, tl.int32), given, VOCAB)
     top, floor = tl.max(maxima), lowest_key(LOGITS)
@@ -249,7 +246,7 @@ def _draw(  # type: ignore[no-untyped-def]
         # Every program of the row has reached the same verdict, so all count or none does.
         if ((verdict & DOUBT) != 0) & (k > FEW):
             verdict, finishes = _by_counting(
-                x, scratch + 3 * GROUPS, top, tokens, values, k, p, VOCAB, CHUNK, LOGITS, TOP_K
+                x, uniforms + 2 * TURNS, top, tokens, values, k, p, VOCAB, CHUNK, LOGITS, TOP_K
             )
     if finishes:
         if TOP_K or TOP_P or MIN_P:  # noqa: SIM102
@@ -259,7 +256,7 @@ def _draw(  # type: ignore[no-untyped-def]
                     p = tl.where(k == ALL, p, INF)
                 if not MIN_P:
                     BY_MASS: tl.constexpr = TOP_P and (CHUNK > 0 or not K_FIRST)
-                    floor, guess = bound(maxima, top, k, p, SLOTS, LOGITS, BY_MASS)
+                    floor, guess = bound(maxima, masses, top, k, p, SLOTS, WIDTH, LOGITS, BY_MASS)
                 count = list_groups(listed, maxima, floor)
                 held, their_tokens = tile_at(x, listed, count, 0, VOCAB, SLOTS, WIDTH)
                 row = (x, listed, count, top, held, their_tokens)
@@ -277,7 +274,7 @@ def _draw(  # type: ignore[no-untyped-def]
                     floor = narrow(row, floor, guess, k, p, VOCAB, LOGITS, TOP_P)[0]
                 verdict = _first(tokens, values >= value_of(floor))
                 if verdict == NONE:
-                    stream = (seed, offset, number)
+                    stream = (seed, offset, number, uniforms)
                     verdict = _above_cut(row, stream, floor, tie, last, VOCAB, LOGITS, EXACT)
         tl.store(out + number, verdict & (DOUBT - 1))
 

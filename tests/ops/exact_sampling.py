@@ -1,5 +1,7 @@
 """What the filters keep, straight from their definitions, and the draw that a seed stands for."""
 
+import functools
+
 import numpy as np
 
 PROPOSALS = 8
@@ -43,30 +45,37 @@ def philox(seed, *counter):
     return c0, c1, c2, c3
 
 
-def _two_steps(weights, width, seed, offsets, row, turn):
-    """A group by one uniform number, and a token of it by another."""
+def _uniforms(seed, offsets, row, turn):
     words = philox(seed, offsets >> 2, offsets >> 34, row, turn + 1)[:2]
-    first, second = (np.minimum(word, 2**32 - 1 - word) / 2**31 for word in words)
+    return [np.minimum(word, 2**32 - 1 - word) / 2**31 for word in words]
+
+
+def _two_steps(weights, width, first, second):
+    """A group by one uniform number, and a token of it by another."""
     groups = np.pad(weights, (0, -len(weights) % width)).reshape(-1, width)
     group = np.searchsorted(groups.sum(1).cumsum(), first * weights.sum(), "right")
     within = groups[group].cumsum(1)
     return group * width + (within <= second[:, None] * within[:, -1:]).sum(1)
 
 
-def tokens(op, inputs, row, width, offsets):
-    """For each offset: the token, and whether it was one of the proposals.
+def tokens(op, inputs, row, offsets, width=32, tile=None):
+    """The draw for each offset.
 
-    A token that was not is right only if the groups that the cut needs make a single tile.
+    Unless a proposal is kept, that depends on how the listed groups fall into tiles. Known here
+    are a single tile, and tiles of `tile` tokens where every group is listed.
     """
     kept, offsets = kept_weights(op, inputs, row), np.asarray(offsets, np.uint64)
-    stream = (width, inputs["seed"], offsets, row)
-    drawn, proposed = _two_steps(kept, *stream, PROPOSALS), np.zeros(len(offsets), bool)
+    uniforms = functools.partial(_uniforms, inputs["seed"], offsets, row)
+    drawn, tile = np.zeros(len(offsets), int), tile or len(kept)
+    for start in range(0, len(kept), tile):
+        if mass := (part := kept[start : start + tile]).sum():
+            replaces = uniforms(start // width)[0] * kept[: start + tile].sum() < mass
+            drawn = np.where(replaces, start + _two_steps(part, width, *uniforms(PROPOSALS)), drawn)
     k = inputs["top_k"][row] if "top_k" in op.per_row else inputs.get("top_k", -1)
     if op.rule in ("top_k_first", "exact_k") and 0 <= k < op.vocab_size:
-        return drawn, proposed
+        return drawn
     weights = weights_of(op, inputs[op.source][row])[1]
     for turn in reversed(range(PROPOSALS)):
-        proposal = _two_steps(weights, *stream, turn)
+        proposal = _two_steps(weights, width, *uniforms(turn))
         drawn = np.where(kept[proposal] > 0, proposal, drawn)
-        proposed |= kept[proposal] > 0
-    return drawn, proposed
+    return drawn

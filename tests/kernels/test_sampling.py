@@ -1,0 +1,182 @@
+"""The sampling kernels under Triton's interpreter.
+
+It is too slow for statistics. So each token is held to `exact_sampling.tokens`, which says what a
+seed must draw, and that function's distribution is tested at length.
+"""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from fib_apply.hardware import Gpu
+from fib_apply.kernels import row_filter, token_draw
+from fib_apply.ops.sampling import EXACT_K, JOINT, OF_SUM, SAME_DTYPE, TOP_K_FIRST, Draw, Filter
+from fib_apply.ops.sizes import Case
+from tests.ops import exact_sampling as exact
+from tests.tracing.calls import on_the_cpu_back_end
+
+pytestmark = [on_the_cpu_back_end, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+CONFIG = {"tile_elements": 8192, "summary_warps": 4, "num_warps": 4, "programs_per_unit": 1}
+VOCABULARY, TILE = 4500, 2048
+TOP_K, TOP_P, MIN_P = (f"{name}_sampling_from_probs" for name in ("top_k", "top_p", "min_p"))
+BOTH, BOTH_LOGITS = (f"top_k_top_p_sampling_from_{name}" for name in ("probs", "logits"))
+
+
+def problem(kind, function, rule="", rows=1, dtype="float32", ties=False, size=VOCABULARY, **given):
+    """A threshold that is a list is one for each row."""
+    per_row = [name for name, value in given.items() if isinstance(value, list)]
+    op = kind(dtype, function, size, rule, " ".join(per_row))
+    torch.manual_seed(0)
+    case = Case(len(given[per_row[0]]) if per_row else rows, scalars={"spread": given.pop("spread", 3)})
+    inputs = op.inputs(case, torch.device("cpu"))
+    if ties:
+        inputs[op.source] = op.shaped((torch.randn(case.rows, size) * 2).round() / 2, case)
+    return op, inputs | {n: torch.tensor(x) if n in per_row else x for n, x in given.items()}
+
+
+def solve(op, inputs, units=1):
+    module = token_draw if op.draws else row_filter
+    steps, (out,) = module.from_inputs(op, CONFIG, Gpu("cpu", units, 0, 32), inputs)
+    steps[0].tensors[1].fill_(-1)
+    for step in steps:
+        step.run()
+    return out
+
+
+# The problem, and whether a draw from above the cut goes through every group.
+DRAWS = {
+    "plain": (problem(Draw, "sampling_from_probs", rows=2), False),
+    "logits": (problem(Draw, "sampling_from_logits", dtype="float16", size=77), False),
+    "min-p": (problem(Draw, MIN_P, min_p=[0.0, 0.1, 0.9, 1.0], spread=1), False),
+    "top-k, peaked": (problem(Draw, TOP_K, rows=3, top_k=20, spread=5), False),
+    "top-k, flat": (problem(Draw, TOP_K, top_k=[1, 40, 0, -1, 10**6], spread=1), False),
+    "top-k, ties": (problem(Draw, TOP_K, rows=2, top_k=3, ties=True, spread=1), False),
+    "top-k, counted": (problem(Draw, TOP_K, rows=2, top_k=1500, spread=1), True),
+    "top-p, counted": (problem(Draw, TOP_P, rows=3, top_p=0.6, spread=1), True),
+    "top-p, small": (problem(Draw, TOP_P, top_p=[0.02, 0.0, 1.0], spread=1), False),
+    "joint": (problem(Draw, BOTH, JOINT, top_k=[5, 50, 9999], top_p=[0.9, 0.3, 0.7]), False),
+    "joint, logits": (problem(Draw, BOTH_LOGITS, JOINT, 2, top_k=30, top_p=0.5), False),
+    "k first": (problem(Draw, BOTH, TOP_K_FIRST, top_k=[5, 50, -1], top_p=0.6, spread=1), False),
+    "k first, large": (problem(Draw, BOTH, TOP_K_FIRST, 2, top_k=900, top_p=0.8, spread=1), True),
+    "k first, ties": (problem(Draw, BOTH_LOGITS, TOP_K_FIRST, 2, ties=True, top_k=4), False),
+    "exactly k": (problem(Draw, BOTH_LOGITS, EXACT_K, 3, ties=True, top_k=9, spread=0.1), False),
+}
+each_draw = pytest.mark.parametrize(("given", "tiled"), DRAWS.values(), ids=DRAWS)
+
+
+def test_philox_gives_its_published_answer():
+    words = exact.philox(0x299F31D0A4093822, 0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)
+    assert [int(word) for word in words] == [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1]
+
+
+@each_draw
+def test_a_seed_draws_its_token(given, tiled):
+    op, inputs = given
+    rows = range(len(inputs[op.source]))
+    where = {"offsets": [inputs["offset"]], "tile": TILE if tiled else None}
+    expected = [exact.tokens(op, inputs, row, **where)[0] for row in rows]
+    assert solve(op, inputs, units=6).tolist() == expected
+
+
+@each_draw
+def test_those_tokens_have_the_exact_chances(given, tiled):
+    op, inputs = given
+    count, kept = 20000, exact.kept_weights(op, inputs, 0)
+    chances = kept / kept.sum()
+    np.testing.assert_allclose(op.chances(inputs)[0], chances, rtol=1e-5, atol=1e-30)
+    drawn = exact.tokens(op, inputs, 0, 4 * np.arange(count), tile=TILE if tiled else None)
+    seen = np.bincount(drawn, minlength=op.vocab_size) / count
+    assert not seen[chances == 0].any()
+    for order in (slice(None), np.argsort(chances)):
+        # By the Dvoretzky-Kiefer-Wolfowitz bound, an exact sampler fails once in 10^5 seeds.
+        assert abs((seen - chances)[order].cumsum()).max() < 2.5 / math.sqrt(count)
+
+
+def test_how_a_row_is_shared_does_not_change_its_token():
+    op, inputs = problem(Draw, TOP_P, top_p=0.5, spread=1)
+    inputs |= {"seed": -(2**63), "offset": 2**62}
+    expected = exact.tokens(op, inputs, 0, [2**62], tile=TILE).tolist()
+    assert [solve(op, inputs, units).tolist() for units in (1, 3)] == [expected] * 2
+
+
+@pytest.mark.parametrize("size", [128256, 262208])
+def test_the_last_token_of_a_real_vocabulary_can_be_drawn(size):
+    op, inputs = problem(Draw, BOTH, TOP_K_FIRST, size=size, top_k=50, top_p=0.3)
+    inputs["probs"] /= 2
+    inputs["probs"][0, -1] += 0.5
+    steps, (out,) = token_draw.from_inputs(
+        op, CONFIG | {"tile_elements": 1 << 17}, Gpu("cpu", 1, 0, 32), inputs
+    )
+    for step in steps:
+        step.run()
+    assert out.tolist() == [size - 1]
+
+
+@pytest.mark.parametrize(
+    ("function", "rule"), [(TOP_P, ""), (MIN_P, ""), (BOTH, JOINT), (BOTH_LOGITS, EXACT_K)]
+)
+def test_a_row_that_is_no_distribution_still_gives_a_token(function, rule):
+    op, inputs = problem(Draw, function, rule, rows=4, size=100)
+    x = inputs[op.source]
+    x[0] = x[3] = 0 if op.source == "probs" else -math.inf
+    x[1], x[2, 5], x[3, 7], x[3, 9] = math.nan, math.inf, math.nan, 1
+    nothing, all_nan, infinite, one = solve(op, inputs).tolist()
+    assert (nothing, all_nan, one) == (0, 0, 9)
+    assert 0 <= infinite < 100
+
+
+FILTERS = {
+    "top-k": problem(Filter, "top_k_renorm_probs", top_k=[1, 64, 1000, VOCABULARY]),
+    "top-k, ties": problem(Filter, "top_k_renorm_probs", ties=True, top_k=10),
+    "top-k, 16 bits": problem(Filter, "top_k_renorm_probs", SAME_DTYPE, dtype="bfloat16"),
+    "top-p": problem(Filter, "top_p_renorm_probs", top_p=[1e-3, 0.9, 1.0]),
+    "top-p, flat": problem(Filter, "top_p_renorm_probs", OF_SUM, top_p=0.7, spread=1),
+    "top-p, ties": problem(Filter, "top_p_renorm_probs", ties=True, top_p=0.5),
+    "mask": problem(Filter, "top_k_mask_logits", top_k=[1, 50, 3000, -1], size=3001),
+    "mask, ties": problem(Filter, "top_k_mask_logits", SAME_DTYPE, dtype="float16", ties=True),
+    "mask, all equal": problem(Filter, "top_k_mask_logits", spread=0),
+}
+
+
+@pytest.mark.parametrize(("op", "inputs"), FILTERS.values(), ids=FILTERS)
+def test_filters_keep_exactly_their_tokens(op, inputs):
+    x = inputs[op.source]
+    kept = torch.tensor(np.stack([exact.kept_weights(op, inputs, row) for row in range(len(x))]))
+    expected = kept / kept.sum(1, True) if op.source == "probs" else x.where(kept > 0, -math.inf)
+    expected = expected.to(op.result_dtype)
+    for got in (solve(op, inputs, units=2), *op.reference(inputs)):
+        torch.testing.assert_close(got, expected, rtol=4 * torch.finfo(got.dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize(("rule", "kept"), [("", 3), (OF_SUM, 1)])
+def test_top_p_is_absolute_or_a_share_of_the_sum(rule, kept):
+    inputs = {"probs": torch.tensor([[0.1, 0.25, 0.0, 0.05]]), "top_p": 0.5}
+    assert solve(Filter("float32", "top_p_renorm_probs", 4, rule), inputs).count_nonzero() == kept
+
+
+def test_likely_tokens_that_share_a_group():
+    op, inputs = problem(Filter, "top_p_renorm_probs", top_p=0.85)
+    inputs["probs"] *= 0.1
+    inputs["probs"][0, 3:7] += torch.tensor([0.2, 0.3, 0.15, 0.25])
+    assert solve(op, inputs)[0].nonzero().flatten().tolist() == [3, 4, 5, 6]
+
+
+def test_a_mask_over_logits_that_are_mostly_masked_already():
+    op, inputs = problem(Filter, "top_k_mask_logits", rows=2, top_k=10)
+    inputs["logits"][0, 4:], inputs["logits"][1, 12:] = -math.inf, torch.finfo().min
+    expected = inputs["logits"].clone()
+    expected[1, expected[1].argsort(descending=True)[10:]] = -math.inf
+    assert solve(op, inputs).equal(expected)
+
+
+def test_softmax_at_every_kind_of_temperature():
+    op, inputs = problem(Filter, "softmax", temperature=[1.0, 0.3, -2.0, 1e-6, 0.0, 1.0], size=2100)
+    x, temperatures = inputs.values()
+    x[0, 64:200], x[5, 3] = -math.inf, math.nan
+    expected = (x.double() / temperatures[:, None]).softmax(-1).float()
+    expected[4] = 1 / 2100
+    for got in (solve(op, inputs), *op.reference(inputs)):
+        torch.testing.assert_close(got, expected, rtol=2e-5, atol=1e-35, equal_nan=True)
