@@ -1,86 +1,41 @@
-"""A Llama-shaped decode loop with random weights, written on flashinfer alone.
+"""A Llama decode step, written on flashinfer alone. Nothing here knows that it may be patched."""
 
-It knows nothing of fib_apply. Run as a script, it prints one JSON line of timings, and saves the
-logits so that two runs can be compared. Tokens are fixed in advance for the same reason.
-"""
-
-import argparse
-import json
-import statistics
-import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import flashinfer
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-EPS = 1e-5
-DTYPE = torch.bfloat16
+from fib_apply.demo.weights import Model
 
 
-class Shape(NamedTuple):
-    layers: int
-    hidden: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
+class Cache:
+    """Keys and values in pages of one token, and whatever else a model's batches share."""
 
-
-SHAPES = {
-    "tiny": Shape(2, 256, 512, 4, 1, 64, 1024),
-    "1b": Shape(16, 2048, 8192, 32, 8, 64, 128256),
-    "8b": Shape(32, 4096, 14336, 32, 8, 128, 128256),
-}
-
-
-class Model:
-    def __init__(self, shape: Shape, device: torch.device) -> None:
-        def matrix(rows: int, columns: int, gain: float = 1.0) -> Tensor:
-            empty = torch.empty(rows, columns, dtype=DTYPE, device=device)
-            return empty.normal_(std=gain * columns**-0.5)
-
-        self.shape = shape
-        self.widths = [n * shape.head_dim for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        self.embedding = matrix(shape.vocabulary, shape.hidden, shape.hidden**0.5)
-        self.head = matrix(shape.vocabulary, shape.hidden)
-        self.norm = torch.ones(shape.hidden, dtype=DTYPE, device=device)
-        depth = (2 * shape.layers) ** -0.5
+    def __init__(self, model: Model, pages: int, longest_request: int) -> None:
+        self.model, self.device = model, model.head.device
+        shape = (pages, 1, model.shape.kv_heads, model.shape.head_dim)
+        # Random, so that a request can start with a context that was never computed.
         self.layers = [
-            (
-                matrix(sum(self.widths), shape.hidden),
-                matrix(shape.hidden, self.widths[0], depth),
-                matrix(2 * shape.mlp, shape.hidden),
-                matrix(shape.hidden, shape.mlp, depth),
-            )
-            for _ in range(shape.layers)
+            tuple(model.head.new_empty(shape).normal_() for _ in "kv") for _ in model.layers
         ]
+        self.cos_sin = model.rope.cos_sin(longest_request).to(self.device)
+        self.workspace = torch.empty(128 << 20, dtype=torch.uint8, device=self.device)
 
 
 class Batch:
-    """Requests that already hold `context` tokens each, in shuffled pages of one token."""
+    """A fixed number of requests, each of which takes one token a step."""
 
-    def __init__(self, model: Model, size: int, context: int, steps: int, graph: bool) -> None:
-        shape, device = model.shape, model.norm.device
-        self.model, self.size, room = model, size, context + steps
-        pages = (size * room, 1, shape.kv_heads, shape.head_dim)
-        self.caches = [
-            tuple(torch.randn(pages, dtype=DTYPE, device=device) for _ in "kv")
-            for _ in model.layers
-        ]
-        self.table = torch.randperm(size * room, device=device).int().view(size, room)
-        frequencies = 5e5 ** -(torch.arange(0, shape.head_dim, 2, device=device) / shape.head_dim)
-        angles = torch.outer(torch.arange(room, device=device).float(), frequencies)
-        self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        self.requests = torch.arange(size, dtype=torch.int32, device=device)
+    def __init__(self, cache: Cache, size: int, graph: bool = False) -> None:
+        self.cache, self.size = cache, size
+        self.requests = torch.arange(size, dtype=torch.int32, device=cache.device)
         self.tokens, self.positions = self.requests.clone(), self.requests.clone()
-        self.indptr, self.indices = self.requests.new_zeros(size + 1), self.table.flatten().clone()
+        self.indptr = self.requests.new_zeros(size + 1)
+        self.indices = self.requests.new_zeros(size * len(cache.cos_sin))
         self.last_page_len = torch.ones_like(self.requests)
         self.attention = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            torch.empty(128 << 20, dtype=torch.uint8, device=device),
+            cache.workspace,
             use_cuda_graph=graph,
             use_tensor_cores=True,  # as servers do for groups of four or more
             paged_kv_indptr_buffer=self.indptr,
@@ -88,45 +43,54 @@ class Batch:
             paged_kv_last_page_len_buffer=self.last_page_len,
         )
 
-    def prepare(self, tokens: Tensor, length: int) -> None:
-        shape = self.model.shape
-        indptr = torch.arange(self.size + 1, dtype=torch.int32) * length
-        indices = self.table[:, :length].flatten()
+    def prepare(self, tokens: Tensor, indptr: Tensor, indices: Tensor) -> None:
+        """Each request's last page is for its new token. `indptr` is on the host."""
+        model, shape = self.cache.model, self.cache.model.shape
         self.tokens.copy_(tokens)
-        self.positions.fill_(length - 1)
+        self.positions.copy_(indptr.diff() - 1, non_blocking=True)
         self.indptr.copy_(indptr, non_blocking=True)
         self.indices[: len(indices)] = indices
         self.attention.plan(
             *(indptr, indices, torch.ones(self.size, dtype=torch.int32)),
             *(shape.heads, shape.kv_heads, shape.head_dim, 1),
-            q_data_type=DTYPE,
+            q_data_type=model.head.dtype,
         )
 
+    def prepare_even(self, tokens: Tensor, pages: Tensor) -> None:
+        """For requests of one length: `pages` has a row for each."""
+        indptr = torch.arange(self.size + 1, dtype=torch.int32) * pages.shape[1]
+        self.prepare(tokens, indptr, pages.flatten())
+
+    def prepare_ragged(self, tokens: Tensor, pages: list[Tensor]) -> None:
+        lengths = torch.tensor([0, *map(len, pages)])
+        self.prepare(tokens, lengths.cumsum(0).int(), torch.cat(pages))
+
     def forward(self) -> Tensor:
-        model, head_dim = self.model, self.model.shape.head_dim
+        """The logits of each request's next token."""
+        model, cos_sin = self.cache.model, self.cache.cos_sin
+        eps, head_dim, widths = model.eps, model.shape.head_dim, model.shape.qkv_widths
         page_table = (self.indices, self.indptr, self.last_page_len)
         residual = model.embedding[self.tokens]
-        x = flashinfer.rmsnorm(residual, model.norm, EPS)
-        for (qkv, attention_out, gate_up, down), cache in zip(
-            model.layers, self.caches, strict=True
-        ):
-            parts = torch.split(linear(x, qkv), model.widths, 1)
+        x = flashinfer.rmsnorm(residual, model.first_norm, eps)
+        for layer, kv in zip(model.layers, self.cache.layers, strict=True):
+            parts = torch.split(linear(x, layer.qkv), widths, 1)
             flashinfer.apply_rope_with_cos_sin_cache_inplace(
-                self.positions, parts[0], parts[1], head_dim, self.cos_sin
+                self.positions, parts[0], parts[1], head_dim, cos_sin
             )
             q, k, v = (part.view(self.size, -1, head_dim) for part in parts)
-            flashinfer.append_paged_kv_cache(
-                k, v, self.requests, self.positions, cache, *page_table
-            )
-            x = linear(self.attention.run(q, cache).flatten(1), attention_out)
-            flashinfer.fused_add_rmsnorm(x, residual, model.norm, EPS)
-            x = linear(flashinfer.silu_and_mul(linear(x, gate_up)), down)
-            flashinfer.fused_add_rmsnorm(x, residual, model.norm, EPS)
+            flashinfer.append_paged_kv_cache(k, v, self.requests, self.positions, kv, *page_table)
+            x = linear(self.attention.run(q, kv).flatten(1), layer.attention_out)
+            flashinfer.fused_add_rmsnorm(x, residual, layer.mlp_norm, eps)
+            x = linear(flashinfer.silu_and_mul(linear(x, layer.gate_up)), layer.down)
+            flashinfer.fused_add_rmsnorm(x, residual, layer.next_norm, eps)
         return linear(x, model.head)
 
-    def captured(self) -> Callable[[], Tensor]:
-        """Warm up and capture, as a server does, before the real lengths are known."""
-        self.prepare(self.requests, 1)
+    def captured(self, pages: Tensor) -> Callable[[], Tensor]:
+        """Warm up and capture, as a server does, before the real lengths are known.
+
+        This overwrites the first page in each row of `pages`.
+        """
+        self.prepare_even(self.requests, pages[:, :1])
         self.forward()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -139,44 +103,13 @@ class Batch:
         return replay
 
 
-def decode(model: Model, size: int, context: int, steps: int, graph: bool) -> tuple[float, Tensor]:
-    """The median seconds per step, and the last step's logits."""
-    torch.manual_seed(size)
-    batch = Batch(model, size, context, steps, graph)
-    tokens = torch.randint(model.shape.vocabulary, (steps, size), device=model.norm.device)
-    forward = batch.captured() if graph else batch.forward
-    seconds = []
-    for step in range(steps):
-        start = time.perf_counter()
-        batch.prepare(tokens[step], context + step + 1)
-        logits = forward()
-        logits.argmax(-1).tolist()  # a server waits for its tokens
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds), logits.float().cpu()
+def shuffled_cache(model: Model, requests: int, length: int) -> tuple[Cache, Tensor]:
+    """A cache for that many requests, and a row of its pages for each."""
+    cache = Cache(model, requests * length, length)
+    return cache, torch.randperm(requests * length, device=cache.device).int().view(requests, -1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("steps", type=int)
-    parser.add_argument("logits", help="the file to save them in")
-    parser.add_argument("batches", nargs="+", metavar="SIZExCONTEXT")
-    options = parser.parse_args()
-    on_gpu = torch.cuda.is_available()
-    torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    model = Model(SHAPES[options.shape], torch.device("cuda" if on_gpu else "cpu"))
-    rates: dict[str, Any] = {}
-    logits = {}
-    for batch in options.batches:
-        size, context = map(int, batch.split("x"))
-        for mode in ("eager", "graph") if on_gpu else ("eager",):
-            name = f"{batch} {mode}"
-            seconds, logits[name] = decode(model, size, context, options.steps, mode == "graph")
-            rates[name] = size / seconds
-    torch.save(logits, options.logits)
-    print(json.dumps(rates))
-
-
-if __name__ == "__main__":
-    main()
+def device_and_modes() -> tuple[torch.device, list[str]]:
+    if torch.cuda.is_available():
+        return torch.device("cuda"), ["eager", "graph"]
+    return torch.device("cpu"), ["eager"]

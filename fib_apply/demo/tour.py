@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,25 +16,24 @@ from fib_apply import settings
 from fib_apply.bench.driver import child_environment
 from fib_apply.bench.messages import Request
 from fib_apply.data import BuildSpec, Solution, SourceFile, SupportedLanguages, TraceSet
+from fib_apply.demo.subjects import Subject
 from fib_apply.errors import UserError
 from fib_apply.report.terminal import plain_console, run_and_report
 from fib_apply.tracing import workloads
 
-# Rounding differs in the last bit of bf16, and that adds up over the layers.
-MOST_LOGIT_ERROR = 0.03
 # Runs the model as `fib-apply exec` would, then reports the counters too.
 LAUNCHER = """
 import json, runpy, sys, fib_apply, fib_apply.cpu_backend
 if sys.argv.pop(1) == "cpu":
     fib_apply.cpu_backend.install()
-runpy.run_module("fib_apply.demo.llama", run_name="__main__")
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
 print(json.dumps(fib_apply.stats()))
 """
 WRONG_EPS = """
 import torch
 
 def run(hidden_states, weight):
-    return torch.nn.functional.rms_norm(hidden_states, weight.shape, weight, eps=1e-6)
+    return torch.nn.functional.rms_norm(hidden_states, weight.shape, weight, eps={eps})
 """
 
 
@@ -43,11 +43,8 @@ class Run(NamedTuple):
     logits: dict[str, torch.Tensor]
 
 
-def tour(size: str | None) -> int:
+def tour(subject: Subject) -> int:
     on_gpu = torch.cuda.is_available()
-    size = size or ("1b" if on_gpu else "tiny")
-    if size != "tiny" and not on_gpu:
-        raise UserError(f"the {size} model needs a GPU; the tiny one does not")
     say = plain_console().print
     if not on_gpu:
         say(
@@ -56,32 +53,31 @@ def tour(size: str | None) -> int:
         )
     with tempfile.TemporaryDirectory(prefix="fib-apply-demo-") as scratch:
         root, logits = Path(scratch, "dataset"), Path(scratch, "logits.pt")
-        batches = ["1x512", "16x1024", "64x1024"] if on_gpu else ["2x20"]
+        launch = ["gpu" if on_gpu else "cpu", subject.module, str(logits)]
 
-        def model(steps: int, **variables: str) -> Run:
-            arguments = ["gpu" if on_gpu else "cpu", size, str(steps), str(logits), *batches]
-            return _run_model(arguments, logits, FIB_DATASET_PATH=str(root), **variables)
+        def model(arguments: list[str], **variables: str) -> Run:
+            return _run_model(launch + arguments, logits, FIB_DATASET_PATH=str(root), **variables)
 
-        steps = 48 if on_gpu else 4
-        say(f"1. Trace: {settings.TRACING}=1, on a Llama-shaped model ({size}, random weights)")
-        model(4, **{settings.TRACING: "1"})
+        say(f"1. Trace: {settings.TRACING}=1, on {subject.description}")
+        model(subject.traced_arguments, **{settings.TRACING: "1"})
         dataset = TraceSet.from_path(root)
         say(_traced(dataset))
 
         say("2. Measure: fib-apply run. To show a refusal, we add a solution with the wrong eps.")
-        _add_wrong_solution(dataset)
+        _add_wrong_solution(dataset, 1e-5 if subject.eps < 5e-6 else 1e-6)
         run_and_report(Request(root, num_trials=3 if on_gpu else 1))
 
         forced = {} if on_gpu else {"FIB_MIN_SPEEDUP": "0"}
         say(f"\n3. Apply: {settings.APPLY}=1" + ("" if on_gpu else ", forced by FIB_MIN_SPEEDUP=0"))
-        before, after = model(steps), model(steps, **{settings.APPLY: "1"}, **forced)
-    errors = {
-        name: float((after.logits[name] - logits).norm() / logits.norm())
-        for name, logits in before.logits.items()
-    }
+        before = model(subject.timed_arguments)
+        after = model(subject.timed_arguments, **{settings.APPLY: "1"}, **forced)
+    error_of = _error_until_parting if subject.decode else _error
+    errors = {name: error_of(before.logits[name], after.logits[name]) for name in before.logits}
+    for line in _texts(subject, before, after):
+        say(line, soft_wrap=True)
     say(_speeds(before, after, errors))
     say(f"{after.stats['hits']} calls were substituted; {after.stats['misses']} had no winner.")
-    if not all(error <= MOST_LOGIT_ERROR for error in errors.values()):
+    if not all(error <= subject.most_logit_error for error in errors.values()):
         raise UserError("the logits differ by more than rounding explains. Please report this.")
     say("The logits agree, to within rounding.")
     return 0
@@ -101,7 +97,30 @@ def _run_model(arguments: list[str], logits: Path, **variables: str) -> Run:
     return Run(rates, stats, torch.load(logits))
 
 
-def _add_wrong_solution(dataset: TraceSet) -> None:
+def _error(before: torch.Tensor, after: torch.Tensor) -> float:
+    return float((after - before).norm() / before.norm())
+
+
+def _error_until_parting(before: torch.Tensor, after: torch.Tensor) -> float:
+    """Rounding may decide a near tie otherwise, and later rows then continue different texts."""
+    same = [bool(a.argmax() == b.argmax()) for a, b in zip(before, after, strict=False)]
+    comparable = len(same) if all(same) else same.index(False) + 1
+    return _error(before[:comparable], after[:comparable])
+
+
+def _texts(subject: Subject, before: Run, after: Run) -> Iterator[str]:
+    if subject.decode is None:
+        return
+    # The last mode is the fastest.
+    old, new = ([*run.logits.values()][-1].argmax(-1).tolist() for run in (before, after))
+    yield f"\nPrompt: {subject.prompt}"
+    yield f"Before: {subject.decode(old)}"
+    yield f"After:  {subject.decode(new)}"
+    if old != new:
+        yield "The texts part at one token, and the logits are compared up to there."
+
+
+def _add_wrong_solution(dataset: TraceSet, eps: float) -> None:
     spec = BuildSpec(
         language=SupportedLanguages.PYTHON,
         target_hardware=["any"],
@@ -109,7 +128,7 @@ def _add_wrong_solution(dataset: TraceSet) -> None:
         destination_passing_style=False,
     )
     definition = next(name for name in dataset.definitions if name.startswith("rmsnorm"))
-    sources = [SourceFile(path="main.py", content=WRONG_EPS)]
+    sources = [SourceFile(path="main.py", content=WRONG_EPS.format(eps=eps))]
     dataset.add_solution(
         Solution(name="wrong_eps", definition=definition, author="demo", spec=spec, sources=sources)
     )
@@ -130,7 +149,6 @@ def _speeds(before: Run, after: Run, errors: dict[str, float]) -> Table:
     table = Table(*headings, box=box.SIMPLE_HEAD)
     for name, rate in before.rates.items():
         new = after.rates[name]
-        table.add_row(
-            name, f"{rate:.0f}", f"{new:.0f}", f"{new / rate:.3g}x", f"{errors[name]:.2%}"
-        )
+        rates = (f"{each:.0f}" if each >= 10 else f"{each:.2g}" for each in (rate, new))
+        table.add_row(name, *rates, f"{new / rate:.3g}x", f"{errors[name]:.2%}")
     return table

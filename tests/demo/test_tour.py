@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
+import torch
+
 from fib_apply.cli import main
+from tests.demo.checkpoints import CHAT, WORDS, reference_model, save_tiny
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
@@ -27,3 +31,19 @@ def test_the_three_steps_in_a_scratch_dataset(python, tmp_path, dataset_path):
 def test_a_large_model_is_refused_without_a_gpu(capsys):
     assert main(["demo", "--size", "8b"]) == 1
     assert capsys.readouterr().err == "fib-apply: the 8b model needs a GPU; the tiny one does not\n"
+
+
+@pytest.mark.slow
+def test_a_checkpoint_generates_text_before_and_after(python, tmp_path):
+    folder = save_tiny(tmp_path / "model", shard="100KB", chat=CHAT, rms_norm_eps=1e-6)
+    options = ("--model", folder, "--prompt", "w7 w30", "--max-tokens", 3)
+    printed = python("-m", "fib_apply", "demo", *options).stdout
+    prompt = torch.tensor(
+        [[WORDS.index(word) for word in ("<s>", "user:", "w7", "w30", "answer:")]]
+    )
+    tokens = reference_model(folder).generate(prompt, max_new_tokens=3)[0, prompt.shape[1] :]
+    text = " ".join(WORDS[token] for token in tokens)
+    assert f"Prompt: w7 w30\nBefore: {text}\nAfter:  {text}\n" in printed
+    assert re.search(r"wrong_eps.*INCORRECT_NUMERICAL", printed)
+    assert re.search(r"[1-9]\d* calls were substituted; 0 had no winner", printed)
+    assert "logits agree" in printed

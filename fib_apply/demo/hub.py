@@ -1,0 +1,42 @@
+"""Finds the folder that a user means by a model, downloading it if need be."""
+
+import os
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from fib_apply.demo.checkpoint import explained, read_config
+from fib_apply.errors import UserError
+
+NEEDED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"]
+CAUSES = {  # the first that fits
+    errors.HFValidationError: "it is neither a folder nor a name such as owner/model",
+    errors.GatedRepoError: "it is gated; accept its terms on the hub, then run `hf auth login`",
+    errors.RepositoryNotFoundError: "it is no folder, and the hub shows you no model of that name",
+    errors.LocalEntryNotFoundError: "it is no folder and not cached, and the hub cannot be reached",
+}
+
+
+class Unavailable(UserError):
+    """The model cannot be had, as opposed to run."""
+
+
+def folder_of(model: str) -> Path:
+    if os.path.isdir(folder := os.path.expanduser(model)):
+        return Path(folder)
+    read_config(_download(model, ["config.json"]))  # refuses before gigabytes are fetched
+    return _download(model, NEEDED)
+
+
+def _download(model: str, patterns: list[str]) -> Path:
+    try:
+        with explained(f"cannot get {model!r}"):
+            folder = huggingface_hub.snapshot_download(
+                model, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+    except UserError as error:
+        causes = (text for kind, text in CAUSES.items() if isinstance(error.__cause__, kind))
+        cause = next(causes, None)
+        raise Unavailable(f"cannot get {model!r}: {cause}" if cause else str(error)) from error
+    return Path(folder)
