@@ -1,0 +1,154 @@
+"""Times whole decode steps of Llama-shaped models with apply on against stock, interleaved.
+
+    python -m tests.benchmarks.whole_step
+    python -m tests.benchmarks.whole_step --sizes qwen-1.5b --tune --local DATASET
+    FIB_MIN_SPEEDUP=0 python -m tests.benchmarks.whole_step --sizes tiny --batches 2x20 --tune
+
+GPU time is a replay of the captured model, then sampling, which servers leave outside the graph.
+Eager time is the plan, the model, sampling and the wait for the tokens. The floor is the time to
+read the weights and the KV cache once. Without a GPU there is only eager time, of no meaning.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import time
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import torch
+
+import fib_apply
+from fib_apply.apply.runtime import ApplyRuntime
+from fib_apply.demo.llama import Batch, shuffled_cache
+from fib_apply.demo.synthetic import sample
+from tests.benchmarks import steps
+
+CALLS_A_ROUND = 5 if steps.ON_GPU else 1
+
+
+class Side:
+    """One step, over and over: it writes the same keys and values to the same pages each time."""
+
+    def __init__(self, cache, pages, switch) -> None:
+        self.pages, self.switch = pages, switch
+        self.eager = Batch(cache, len(pages))
+        self.graph = Batch(cache, len(pages), graph=True)
+        self.tokens = self.eager.requests + 1
+
+    def step(self) -> torch.Tensor:
+        self.eager.prepare_even(self.tokens, self.pages)
+        logits = self.eager.forward()
+        sample(logits).tolist()
+        return logits
+
+    def capture(self) -> None:
+        self.replay = self.graph.captured(self.pages)
+        self.graph.prepare_even(self.tokens, self.pages)
+
+    def eager_times(self) -> list[float]:
+        self.step()  # switching apply makes it prepare its launches again
+        times = []
+        for _ in range(CALLS_A_ROUND):
+            start = time.perf_counter()
+            self.step()
+            times.append((time.perf_counter() - start) * 1e6)
+        return times
+
+    def gpu_times(self) -> list[float]:
+        sample(self.replay())
+        self.replay()  # keeps the device busy while the host gets ahead
+        events = [torch.Event("cuda", enable_timing=True) for _ in range(CALLS_A_ROUND + 1)]
+        events[0].record()
+        for event in events[1:]:
+            sample(self.replay())
+            event.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(events)]
+
+
+def trace(model, batches) -> None:
+    for size, length in batches:
+        side = Side(*shuffled_cache(model, size, length), None)
+        side.step()
+        if steps.ON_GPU:
+            side.capture()
+
+
+def substituted(work) -> tuple[int, int]:
+    """How many of its flashinfer calls were, and how many it made."""
+    before = fib_apply.stats()
+    work()
+    hits, calls = zip(*map(steps.hits_and_calls, (before, fib_apply.stats())), strict=True)
+    return hits[1] - hits[0], calls[1] - calls[0]
+
+
+def measure(model, size: int, length: int, runtime, options) -> tuple[list[str], list[float]]:
+    """A row of the table, and its ratios."""
+    cache, pages = shuffled_cache(model, size, length)
+    sides = stock, ours = [Side(cache, pages, on) for on in (contextlib.nullcontext(), runtime)]
+    clocks, hits = [Side.eager_times], []
+    if steps.ON_GPU:
+        clocks.insert(0, Side.gpu_times)
+        stock.capture()
+        with runtime:  # counts the warm-up too
+            hits.append(substituted(ours.capture))
+    expected = stock.step().float()
+    with runtime:
+        hits.append(substituted(ours.step))
+        results = [ours.step(), *([ours.replay()] if steps.ON_GPU else [])]
+    error = max(float((each - expected).norm() / expected.norm()) for each in results)
+
+    cells, ratios = [], []
+    for clock in clocks:
+        samples = {side: [] for side in sides}
+        for _ in range(options.rounds):
+            for side in sides:
+                with side.switch:
+                    samples[side] += clock(side)
+        before, after = map(median, samples.values())
+        ratios.append(before / after)
+        cells.append(f"{before:.0f} / {after:.0f} = {before / after:.3f}x")
+    read = [model.head, *itertools.chain(*model.layers, *cache.layers)]
+    floor = sum(tensor.nbytes for tensor in read) / options.bandwidth / 1e6
+    counts = ", ".join(f"{hit}/{made}" for hit, made in hits)
+    return [f"{size}x{length}", *cells, f"{floor:.0f}", counts, f"{error:.2%}"], ratios
+
+
+def report(name: str, model, runtime, options) -> None:
+    rows, ratios = zip(
+        *(measure(model, *batch, runtime, options) for batch in options.batches), strict=True
+    )
+    means = [f"{geometric_mean(column):.3f}x" for column in zip(*ratios, strict=True)]
+    clocks = [f"{clock} µs, stock / ours" for clock in ("GPU", "Eager")[-len(means) :]]
+    headings = [name, *clocks, "Floor µs", "Calls substituted", "Logits differ by"]
+    steps.print_table(headings, [*rows, ["geometric mean", *means, "", "", ""]])
+
+
+def size_and_length(text: str) -> tuple[int, int]:
+    size, length = map(int, text.split("x"))
+    return size, length
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--sizes", nargs="+", choices=steps.SHAPES, default=["1b", "8b"])
+    add("--batches", nargs="+", type=size_and_length, default=[(1, 512), (16, 1024), (64, 1024)])
+    add("--tune", action="store_true", help="first trace these steps and measure their calls")
+    add("--local", type=Path, help="a dataset to use and keep, beside the shipped one")
+    add("--rounds", type=int, default=5)
+    add("--bandwidth", type=float, default=3.0, help="of memory, in TB/s (3.0: an H100 SXM)")
+    options = parser.parse_args()
+    steps.start()
+    with steps.dataset(options.local) as root:
+        for name in options.sizes:
+            model = steps.model_of(name)
+            if options.tune:
+                steps.tune(root, functools.partial(trace, model, options.batches))
+            report(name, model, ApplyRuntime(root), options)
+
+
+if __name__ == "__main__":
+    main()
