@@ -79,7 +79,7 @@ def test_a_config_with_a_bom_and_crlf_is_the_same(folder, saved):
         ({"head_dim": 80}, "has heads of size 80"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' rope scaling"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
-        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"hidden_size": "wide"}, "wide"),
         ({"intermediate_size": 128}, "but config.json implies"),
         ({"num_hidden_layers": 3}, "lack model.layers.2.input_layernorm.weight"),
         ({"num_hidden_layers": 1}, "no part of this Llama"),
