@@ -9,7 +9,7 @@ from fib_apply.errors import UserError
 
 
 class Selection:
-    def __init__(self, dataset: TraceSet, wanted: Sequence[str]) -> None:
+    def __init__(self, dataset: TraceSet, wanted: Sequence[str], solutions: Sequence[str]) -> None:
         self.notes = [str(problem) for problem in dataset.problems]
         self._dataset = dataset
         # For each definition, the dataset that its workloads come from.
@@ -22,8 +22,12 @@ class Selection:
         if unknown := set(wanted) - set(self._sources):
             where = dataset.root or "the dataset"
             raise UserError(f"{where} has no workloads for {', '.join(sorted(unknown))}")
+        names = set(wanted or self._sources)
+        own = [dataset.get_solution(name) for name in solutions]
+        if own and all(own):  # no shipped kernel is asked for
+            names &= {solution.definition for solution in own if solution}
         self.dossiers = []
-        for name in sorted(set(wanted) or self._sources):
+        for name in sorted(names):
             try:
                 self.dossiers.append(self._dossier(name))
             except (ValueError, OSError) as error:

@@ -39,7 +39,7 @@ class Driver:
         self, dataset: TraceSet, config: BenchmarkConfig, save: bool = True, resume: bool = False
     ) -> None:
         self.dataset, self.config, self.save, self.resume = dataset, config, save, resume
-        self.selection = Selection(dataset, config.definitions or ())
+        self.selection = Selection(dataset, config.definitions or (), config.solutions or ())
         self.notes = self.selection.notes
         self.definitions = {d.definition.name: d.definition for d in self.selection.dossiers}
         self.borrowed = {n: d for n, d in self.definitions.items() if n not in dataset.definitions}
