@@ -103,6 +103,10 @@ class Adapter(ABC):
     def serves(self, op: Op) -> bool:
         return type(op) is self.op_class
 
+    def inert(self, context: Any) -> Any:
+        """`context`, changed so that handing a solution its inputs has no side effect."""
+        return context
+
     def fallback(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """How flashinfer gets the calls that are not substituted."""
         return original

@@ -28,11 +28,12 @@ from fib_apply.adapters.base import (
 )
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.errors import Declined
-from fib_apply.ops.sampling import JOINT, SUFFIXES, Filter, Sampling
+from fib_apply.ops.sampling import JOINT, SUFFIXES, TOP_K_FIRST, Filter, Sampling
 from fib_apply.ops.sizes import Case, Size, power_above
 
 MOST_ROWS = 65535  # a grid's second axis
 SMALL_K = 64
+_NO_GENERATOR = object()
 
 
 class _Stock(threading.local):
@@ -56,7 +57,7 @@ def reading(
         tensors, k_key, k = (x, k), Tensor, -1
     if isinstance(p, Tensor):
         tensors, p_key, p = (*tensors, p), Tensor, 1.0
-    key = (x.shape, x.dtype, x.get_device(), k_key, type(k), p_key, order)
+    key: Any = (x.shape, x.dtype, x.get_device(), k_key, type(k), p_key, order)
     return key, (-1 if k is None else k, 1.0 if p is None else p, generator), tensors
 
 
@@ -162,7 +163,7 @@ class Sampler(Adapter):
         def scalars(k: int, p: float, generator: Any) -> tuple[int, float, int, int]:
             if not (is_free or (0 <= p <= 1 if is_bounded else p > 0)):
                 raise Declined(f"{op.thresholds[-1]} is out of range")
-            if advance is None:
+            if advance is None or generator is _NO_GENERATOR:
                 return k, float(p), 0, 0
             try:
                 seed, offset = advance(generator)
@@ -192,6 +193,9 @@ class Sampler(Adapter):
         layout = layout_of(**{op.source: tensors[0]})
         return Snapshot(layout, {"batch_size": call.size.rows}, scalars, per_row)
 
+    def inert(self, context: Any) -> Any:
+        return (*context[:2], _NO_GENERATOR)
+
     def usual_forms(self) -> Sequence[Form]:
         return [Form(self.name, (), "")]
 
@@ -208,6 +212,9 @@ class Sampler(Adapter):
     ) -> Scene:
         x = lay_out(inputs[op.source], case.layout.get(op.source, {}))[0]
         keywords = {"filter_apply_order": JOINT} if op.rule == JOINT else {}
+        k = Tensor if "top_k" in op.per_row else inputs.get("top_k")
+        rule = self.rule(op.vocab_size, k, JOINT if keywords else TOP_K_FIRST)
+        require(rule == op.rule, f"this release's {self.name} is not the one that was traced")
         calls = [((x, *(inputs[name] for name in op.thresholds)), keywords)]
         (output,) = op.definition()["outputs"]
 

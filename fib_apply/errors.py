@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class Declined(Exception):
     """This call must go to flashinfer. Raised before anything is written; the text says why."""
+
+
+class DrawFailed(RuntimeError):
+    """A solution failed to draw tokens. Falling back would set this rank apart from the others."""

@@ -8,6 +8,7 @@ from fib_apply.log import warn_once
 
 APPLY = "FIB_ENABLE_APPLY"
 TRACING = "FIB_ENABLE_TRACING"
+SAMPLING = "FIB_APPLY_SAMPLING"
 DEFAULT_MIN_SPEEDUP = 1.02
 SHIPPED_DATASET = Path(__file__).parent / "dataset"
 

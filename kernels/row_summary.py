@@ -207,5 +207,7 @@ def after_summary(
     options = {"num_warps": config["summary_warps"], "pdl": config.get("pdl", 0)}
     return [
         Launch(_summarise, grid, tensors, 3, scalars, first, options, varying=True),
-        Launch(kernel, (splits, rows, 1), tensors, 3, scalars, second | constants, config, True),
+        Launch(
+            kernel, (splits, rows, 1), tensors, 3, scalars, {**second, **constants}, config, True
+        ),
     ]

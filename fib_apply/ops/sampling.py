@@ -235,12 +235,12 @@ class Draw(Sampling):
 
     def chances(self, inputs: Mapping[str, Any], leniently: bool = False) -> torch.Tensor:
         """Leniently, a token that another rounding or another choice among ties keeps stays too."""
-        given, rule = {**inputs, "seed": None}, self.rule
+        given: dict[str, Any] = {**inputs, "seed": None}
         if leniently and "top_p" in given:
             # flashinfer rounds the probabilities of 16-bit logits to 16 bits.
             given["top_p"] = given["top_p"] + (2e-4 if self.dtype == "float32" else 2e-2)
-        chances = filtered(rule, **given)
-        if leniently and rule == EXACT_K:
+        chances = filtered(self.rule, **given)
+        if leniently and self.rule == EXACT_K:
             chances += filtered(TOP_K_FIRST, **given)
         return chances
 

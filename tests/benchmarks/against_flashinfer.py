@@ -10,6 +10,7 @@ Apply acts on real evidence: the shipped data, and with --tune what tracing thes
 import argparse
 import functools
 import itertools
+import os
 import tempfile
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -18,7 +19,7 @@ from typing import NamedTuple
 import torch
 
 import fib_apply
-from fib_apply import hardware
+from fib_apply import hardware, settings
 from fib_apply.adapters.base import Form
 from fib_apply.bench import timing
 from fib_apply.dispatch import switchboard
@@ -43,7 +44,7 @@ class Times(NamedTuple):
 def sides_of(shape: Shape):
     """The calls with apply on, as stock, and as stock on the other back end; then their scene."""
     device = hardware.default_index()
-    site = next(each for each in switchboard.sites if each.adapter.op_class is type(shape.op))
+    site = next(each for each in switchboard.sites if each.adapter.serves(shape.op))
     inputs = shape.op.inputs(shape.case, hardware.torch_device(device))
     others = {form.backend for form in site.adapter.usual_forms()} - {shape.backend}
     backends = [shape.backend, *others] if shape.case.lengths else [shape.backend]
@@ -104,6 +105,7 @@ def main() -> None:
     options = parser.parse_args()
     import flashinfer  # noqa: F401
 
+    os.environ[settings.SAMPLING] = "1"
     torch.set_grad_enabled(False)
     timing.use_side_stream()
     shapes = [shape for name in options.suites for shape in SUITES[name](options.corpus)]

@@ -8,10 +8,12 @@ from fib_apply.data import SafetensorsInput, TraceSet
 from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
+from fib_apply.ops.sampling import EXACT_K, FLAT, JOINT, PEAKED, SAME_DTYPE, Draw, Filter
 from fib_apply.ops.sizes import Case
 
 LLAMA_8B = GqaDecode("bfloat16", 32, 8, 128, 1)
 FUSED_NORM = FusedAddRMSNorm("bfloat16", 4096, 1e-5)
+VOCABULARY = 128256
 SIX = "1x128 1x4096 16x512 64x1024 64x4096 1x32768+63x128"
 
 
@@ -60,6 +62,33 @@ def tensor_parallel(_: Path) -> Iterator[Shape]:
         )
 
 
+def samplers(group: str, op: Op, spread: float) -> Iterator[Shape]:
+    """With k 50, p 0.9, and logits of that standard deviation."""
+    return (Shape(group, str(n), op, Case(n, scalars={"spread": spread})) for n in (1, 16, 64))
+
+
+def sampling(_: Path) -> Iterator[Shape]:
+    for name, rule in (("top_k", ""), ("top_p", ""), ("top_k_top_p", JOINT)):
+        op = Draw("float32", f"{name}_sampling_from_probs", VOCABULARY, rule)
+        yield from samplers(f"{rule or name}, peaked", op, PEAKED)
+        yield from samplers(f"{rule or name}, flat", op, FLAT)
+
+
+def more_sampling(_: Path) -> Iterator[Shape]:
+    """The other functions, as flashinfer 0.7 means them, and other vocabularies."""
+    both = "top_k_top_p_sampling_from_"
+    for op in (
+        Draw("float32", f"{both}logits", VOCABULARY, EXACT_K),
+        Draw("float32", f"{both}probs", 151936, JOINT, "top_k top_p"),
+        Draw("float32", "top_p_sampling_from_probs", 262144),
+        Draw("float32", "min_p_sampling_from_probs", VOCABULARY),
+        Draw("bfloat16", "sampling_from_logits", VOCABULARY),
+        Filter("float32", "softmax", VOCABULARY),
+        Filter("float32", "top_k_renorm_probs", VOCABULARY, SAME_DTYPE),
+    ):
+        yield from samplers(op.name, op, PEAKED)
+
+
 def corpus(root: Path) -> Iterator[Shape]:
     """Calls captured from real servers, in the public FlashInfer-Trace dataset at `root`."""
     dataset = TraceSet.from_path(root)
@@ -79,3 +108,4 @@ def corpus(root: Path) -> Iterator[Shape]:
 
 
 SUITES = {each.__name__: each for each in (standard, unlisted, tensor_parallel, corpus)}
+SUITES |= {each.__name__: each for each in (sampling, more_sampling)}

@@ -30,7 +30,9 @@ def problem(kind, function, rule="", rows=1, dtype="float32", ties=False, size=V
     per_row = [name for name, value in given.items() if isinstance(value, list)]
     op = kind(dtype, function, size, rule, " ".join(per_row))
     torch.manual_seed(0)
-    case = Case(len(given[per_row[0]]) if per_row else rows, scalars={"spread": given.pop("spread", 3)})
+    case = Case(
+        len(given[per_row[0]]) if per_row else rows, scalars={"spread": given.pop("spread", 3)}
+    )
     inputs = op.inputs(case, torch.device("cpu"))
     if ties:
         inputs[op.source] = op.shaped((torch.randn(case.rows, size) * 2).round() / 2, case)
