@@ -55,11 +55,11 @@ class NamedRecords(Generic[NamedT]):
     def scan(self, folder: Path, problems: list[Problem]) -> dict[str, tuple[Path, NamedT]]:
         """Each name's file and record. Of two files with one name, the first by path counts."""
         found: dict[str, tuple[Path, NamedT]] = {}
-        for path in _find_files(folder, ".json", problems):
+        for path in map(Path, find_files(folder, ".json", problems)):
             try:
                 record = self._read(path)
             except (OSError, ValueError) as error:
-                problems.append(Problem(path, 1, _describe(error)))
+                problems.append(Problem(path, 1, describe(error)))
                 continue
             first, _ = found.setdefault(record.name, (path, record))
             if first != path:
@@ -77,15 +77,22 @@ class NamedRecords(Generic[NamedT]):
 def read_traces(folder: Path, problems: list[Problem]) -> Iterator[tuple[Path, int, Trace]]:
     """Each trace under `folder`, with its file and line."""
     known_inputs: dict[bytes, InputSpec] = {}
-    for path in _find_files(folder, ".jsonl", problems):
+    for path in map(Path, find_files(folder, ".jsonl", problems)):
         try:
             for number, line in read_lines(path):
                 try:
                     yield path, number, _parse_trace(line, known_inputs)
                 except ValueError as error:
-                    problems.append(Problem(path, number, _describe(error)))
+                    problems.append(Problem(path, number, describe(error)))
         except OSError as error:
-            problems.append(Problem(path, 1, _describe(error)))
+            problems.append(Problem(path, 1, describe(error)))
+
+
+def misfiled(trace: Trace, folder: str) -> str | None:
+    if trace.is_workload_trace() == (folder == "workloads"):
+        return None
+    kind = "a workload without a result" if trace.is_workload_trace() else "a solution's result"
+    return f"{kind} does not belong in {folder}/"
 
 
 @contextmanager
@@ -115,22 +122,24 @@ def _parse_trace(line: bytes, known_inputs: dict[bytes, InputSpec]) -> Trace:
         return parse(Trace, line)  # An older dialect, or a fault for it to name.
 
 
-def _find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[Path]:
+def find_files(folder: Path, suffix: str, problems: list[Problem]) -> list[str]:
+    """In order. As text, since making and sorting paths would be most of apply's start-up."""
+
     def report(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):
-            problems.append(Problem(Path(error.filename), 1, _describe(error)))
+            problems.append(Problem(Path(error.filename), 1, describe(error)))
 
     files = []
     for parent, _, names in os.walk(folder, onerror=report):
-        for path in (Path(parent, name) for name in names if name.endswith(suffix)):
+        for path in (os.path.join(parent, name) for name in names if name.endswith(suffix)):
             if os.path.isfile(path):  # Opening a pipe would never return.
                 files.append(path)
             else:
-                problems.append(Problem(path, 1, "not a regular file"))
-    return sorted(files)
+                problems.append(Problem(Path(path), 1, "not a regular file"))
+    return sorted(files, key=lambda path: path.split(os.sep))
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     if isinstance(error, OSError):
         return error.strerror or str(error)
     if not isinstance(error, ValidationError):
