@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import Form, Scene
 from fib_apply.adapters.decode_plan import WRAPPER
 from fib_apply.adapters.layouts import lay_out
@@ -34,14 +35,10 @@ def decode_scene(
 ) -> Scene:
     (q,) = lay_out(inputs["q"], case.layout.get("q", {}))
     k, v = inputs["k_cache"], inputs["v_cache"]
-    count = copies(2 * k.nbytes)
-    caches: list[Any]
+    caches = paged_cache.rebuilt(k, v, case.layout, copies(2 * k.nbytes))
     if "kv_cache" in case.layout:
-        caches = lay_out(torch.stack([k, v], 1), case.layout["kv_cache"], count)
         operands = {"q": q, "kv_cache": caches[0]}
     else:
-        halves = (lay_out(half, case.layout.get("k_cache", {}), count) for half in (k, v))
-        caches = list(zip(*halves, strict=True))
         operands = {"q": q, "k_cache": caches[0][0], "v_cache": caches[0][1]}
 
     table = _page_table(inputs)

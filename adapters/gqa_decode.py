@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fib_apply.adapters import decode_plan
+from fib_apply.adapters import decode_plan, paged_cache
 from fib_apply.adapters.base import (
     Adapter,
     BindKernel,
@@ -56,10 +56,10 @@ class Run:
     def split(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor, Any, Any]:
         """q, k, v, out and lse, with the caches as views of four dimensions."""
         q, *rest = tensors
-        halves = rest.pop(0).unbind(1) if self.stacked else (rest.pop(0), rest.pop(0))
-        page_axis = 1 if self.op.layout == "NHD" else 2
-        k, v = (half.unsqueeze(page_axis) if half.ndim == 3 else half for half in halves)
-        return q, k, v, rest[0] if self.out_given else None, rest[-1] if self.lse_given else None
+        count = 1 if self.stacked else 2
+        k, v = paged_cache.halves(rest[:count], self.op.layout)
+        out = rest[count] if self.out_given else None
+        return q, k, v, out, rest[-1] if self.lse_given else None
 
 
 class BatchDecode(Adapter):
@@ -145,19 +145,11 @@ class BatchDecode(Adapter):
     def check(self, call: Call, tensors: Tensors) -> None:
         run: Run = call.details
         op, rows = run.op, call.size.rows
-        cache = tensors[1]
-        ranks = (4, 5) if run.stacked else (3, 4)
-        require(cache.ndim in ranks, "the cache has an unexpected shape")
-        require(not run.stacked or cache.shape[1] == 2, "the cache has an unexpected shape")
-        q, k, v, out, lse = run.split(tensors)
+        paged_cache.check(tensors[1 : 2 if run.stacked else 3], op, call.device)
+        q, _, _, out, lse = run.split(tensors)
         heads = (rows, op.num_qo_heads, op.head_dim)
-        page = [op.page_size, op.num_kv_heads][:: 1 if op.layout == "NHD" else -1]
-        shapes = {"q": heads, "the cache": (len(k), *page, op.head_dim)}
-        for name, tensor in (("q", q), ("the cache", k), ("the cache", v)):
-            require_like(tensor, name, shapes[name], op.torch_dtype, call.device)
-            require(not any(step % 8 for step in tensor.stride()[:-1]), f"{name} is unaligned")
-        require(k.stride() == v.stride(), "keys and values differ in strides")
-        require(not run.stacked or not cache.stride(1) % 8, "the cache is unaligned")
+        require_like(q, "q", heads, op.torch_dtype, call.device)
+        require(not any(step % 8 for step in q.stride()[:-1]), "q is unaligned")
         # flashinfer writes its output densely, whatever that tensor's strides.
         result = torch.empty_like(q, device="meta") if out is None else out
         require(result.is_contiguous(), "the output is not contiguous")
@@ -172,15 +164,14 @@ class BatchDecode(Adapter):
 
     def with_kernel(self, call: Call, bind: BindKernel, plan: Plan, tensors: Tensors) -> Serve:
         run: Run = call.details
-        q, k, _, out, _ = run.split(tensors)
-        page, token, head, _ = (k if run.op.layout == "NHD" else k.transpose(1, 2)).stride()
+        q, _, _, out, _ = run.split(tensors)
         v_at = 1 if run.stacked else 2  # the kernel finds stacked values by an offset
         partials = plan.partials
         assert partials is not None
         example_out = torch.empty_like(q) if out is None else out
         launch = bind(
             (q, tensors[1], tensors[v_at], example_out, partials, partials, *plan.operands),
-            cache_strides=(page, token, head, tensors[1].stride(1) if run.stacked else 0),
+            cache_strides=paged_cache.strides(tensors[1 : v_at + 1], run.op.layout),
             sm_scale=run.sm_scale,
             v_scale=run.v_scale,
             empty_lse=_empty_lse(call.device),
@@ -256,12 +247,8 @@ class BatchDecode(Adapter):
 
 
 def _outline(run: Run, tensors: Tensors) -> tuple[dict[str, Any], int]:
-    q, k, *_ = run.split(tensors)
-    if run.stacked:
-        page, *rest = k.stride()
-        cache = k.as_strided((len(k), 2, *k.shape[1:]), (page, tensors[1].stride(1), *rest))
-        return {"kv_cache": {}, **layout_of(q=q, kv_cache=cache)}, len(k)
-    return layout_of(q=q, k_cache=k), len(k)
+    cache = tensors[1 : 2 if run.stacked else 3]
+    return layout_of(q=tensors[0]) | paged_cache.outline(cache, run.op.layout), len(cache[0])
 
 
 @functools.cache

@@ -44,3 +44,9 @@ def lay_out(values: torch.Tensor, facts: Mapping[str, Any], copies: int = 1) -> 
     storage = values.new_empty(max(pitch * copies, least))
     views = [storage.as_strided(values.shape, strides, n * pitch + offset) for n in range(copies)]
     return [view.copy_(values) for view in views]
+
+
+def laid_out(
+    inputs: Mapping[str, torch.Tensor], layout: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    return {name: lay_out(values, layout.get(name, {}))[0] for name, values in inputs.items()}

@@ -10,9 +10,9 @@ import triton.language as tl
 
 from fib_apply.hardware import Gpu
 from fib_apply.kernels.launcher import Config, Launch
-from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
+from fib_apply.ops.rmsnorm import FusedAddRMSNorm, GemmaFusedAddRMSNorm, GemmaRMSNorm, RMSNorm
 
-OPS = (RMSNorm, FusedAddRMSNorm)
+OPS = (RMSNorm, FusedAddRMSNorm, GemmaRMSNorm, GemmaFusedAddRMSNorm)
 VECTOR = 8  # elements in a 16-byte load
 MOST_PER_LANE = 32  # a longer row would spill registers, so it is read twice instead
 
@@ -23,6 +23,14 @@ def _read(x, residual, columns, mask, FUSED: tl.constexpr):  # type: ignore[no-u
     if FUSED:
         values += tl.load(residual + columns, mask, 0.0).to(tl.float32)
     return values
+
+
+@triton.jit
+def _gain(weights, GEMMA: tl.constexpr):  # type: ignore[no-untyped-def]
+    gain = weights.to(tl.float32)
+    if GEMMA:
+        gain += 1.0
+    return gain
 
 
 @triton.jit(do_not_specialize=["rows", "x_stride", "residual_stride", "out_stride"])
@@ -37,19 +45,22 @@ def _rmsnorm(  # type: ignore[no-untyped-def]
     out_stride,
     eps,
     HIDDEN: tl.constexpr,
+    HEADS: tl.constexpr,
     STRIDE_UNIT: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     FUSED: tl.constexpr,
+    GEMMA: tl.constexpr,
     PDL: tl.constexpr,
 ):
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = tl.arange(0, TILE)[None, :]
     live = row < rows
+    token, head = (row // HEADS).to(tl.int64), row % HEADS * HIDDEN
     # Strides come in units that the compiler can see, which is what allows wide loads.
-    x += row.to(tl.int64) * x_stride * STRIDE_UNIT
-    residual += row.to(tl.int64) * residual_stride * STRIDE_UNIT
-    out += row.to(tl.int64) * out_stride * STRIDE_UNIT
+    x += token * x_stride * STRIDE_UNIT + head
+    residual += token * residual_stride * STRIDE_UNIT + head
+    out += token * out_stride * STRIDE_UNIT + head
     if PDL:
         tl.extra.cuda.gdc_wait()
     if PDL == 2:
@@ -63,7 +74,7 @@ def _rmsnorm(  # type: ignore[no-untyped-def]
         scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / HIDDEN + eps)
         if PDL == 1:
             tl.extra.cuda.gdc_launch_dependents()
-        tl.store(out + columns, values * scale * weights.to(tl.float32), mask)
+        tl.store(out + columns, values * scale * _gain(weights, GEMMA), mask)
     else:
         squares = tl.zeros([ROWS, TILE], tl.float32)
         for start in range(0, HIDDEN, TILE):
@@ -77,7 +88,7 @@ def _rmsnorm(  # type: ignore[no-untyped-def]
             values = _read(x, residual, at, mask, FUSED)
             if FUSED:
                 tl.store(residual + at, values, mask)
-            tl.store(out + at, values * scale * weights.to(tl.float32), mask)
+            tl.store(out + at, values * scale * _gain(weights, GEMMA), mask)
 
 
 def supports(op: RMSNorm) -> bool:
@@ -93,8 +104,9 @@ def launches(
     weight: torch.Tensor,
     out: torch.Tensor,
 ) -> list[Launch]:
-    """`out` may be `x`. The plain op ignores `residual`."""
-    rows, padded = len(x), triton.next_power_of_2(op.hidden_size)
+    """`out` may be `x`. The plain op ignores `residual`. A middle axis holds adjacent heads."""
+    heads = x.shape[1:-1].numel()
+    rows, padded = len(x) * heads, triton.next_power_of_2(op.hidden_size)
     strides = [tensor.stride(0) for tensor in (x, residual, out)]
     unit = math.gcd(VECTOR, op.hidden_size, *strides)
     lanes = config["num_warps"] * gpu.lanes
@@ -102,10 +114,12 @@ def launches(
     rows_each = max(lanes * unit // tile, 1)
     constants = {
         "HIDDEN": op.hidden_size,
+        "HEADS": heads,
         "STRIDE_UNIT": unit,
         "ROWS": rows_each,
         "TILE": tile,
-        "FUSED": isinstance(op, FusedAddRMSNorm),
+        "FUSED": "residual" in op.row_inputs,
+        "GEMMA": isinstance(op, GemmaRMSNorm),
         "PDL": config.get("pdl", 0),
     }
     scalars = (rows, *(stride // unit for stride in strides), op.eps)

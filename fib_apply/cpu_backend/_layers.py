@@ -1,38 +1,12 @@
-"""The rest of a Llama layer: rotary embedding, cache append and the gated activation."""
+"""The rest of a Llama layer: cache append and the gated activations."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, silu
 
 from fib_apply.cpu_backend._compiled import FP8, HALF, CompiledModule, check, token_major
-
-
-class RopeModule(CompiledModule):
-    @torch.no_grad()
-    def apply_rope_pos_ids_cos_sin_cache(
-        self,
-        q: Tensor,
-        k: Tensor,
-        q_out: Tensor,
-        k_out: Tensor,
-        cos_sin_cache: Tensor,
-        positions: Tensor,
-        interleave: bool,
-    ) -> None:
-        check("q", q, (None, None, None), HALF)
-        check("k", k, (q.shape[0], None, q.shape[2]), [q.dtype])
-        check("cos_sin_cache", cos_sin_cache, (None, None), [torch.float32], contiguous=True)
-        check("pos_ids", positions, q.shape[:1], [torch.int32, torch.int64])
-        cos, sin = cos_sin_cache[positions].unsqueeze(1).chunk(2, dim=-1)
-        width = cos_sin_cache.shape[1]
-        if interleave:
-            first, second = slice(0, width, 2), slice(1, width, 2)
-        else:
-            first, second = slice(0, width // 2), slice(width // 2, width)
-        for source, out in ((q, q_out), (k, k_out)):
-            x = source.float()  # A copy, so `out` may be `source`.
-            out[..., first] = x[..., first] * cos - x[..., second] * sin
-            out[..., second] = x[..., second] * cos + x[..., first] * sin
-            out[..., width:] = x[..., width:]
 
 
 class PageModule(CompiledModule):
@@ -65,9 +39,19 @@ class PageModule(CompiledModule):
 
 
 class ActivationModule(CompiledModule):
-    @torch.no_grad()
     def silu_and_mul(self, out: Tensor, input: Tensor, pdl: bool) -> None:
-        check("input", input, input.shape, HALF, contiguous=True)
-        check("out", out, (*input.shape[:-1], input.shape[-1] // 2), [input.dtype], contiguous=True)
-        gate, up = input.float().chunk(2, dim=-1)
-        out.copy_(torch.nn.functional.silu(gate) * up)
+        _gated(out, input, silu)
+
+    def gelu_and_mul(self, out: Tensor, input: Tensor, pdl: bool) -> None:
+        _gated(out, input, gelu)
+
+    def gelu_tanh_and_mul(self, out: Tensor, input: Tensor, pdl: bool) -> None:
+        _gated(out, input, lambda gate: gelu(gate, approximate="tanh"))
+
+
+@torch.no_grad()
+def _gated(out: Tensor, input: Tensor, activation: Callable[[Tensor], Tensor]) -> None:
+    check("input", input, input.shape, HALF, contiguous=True)
+    check("out", out, (*input.shape[:-1], input.shape[-1] // 2), [input.dtype], contiguous=True)
+    gate, up = input.float().chunk(2, dim=-1)
+    out.copy_(activation(gate) * up)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check
+from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check, require
 
 
 class NormModule(CompiledModule):
@@ -26,6 +26,16 @@ class NormModule(CompiledModule):
         self, input: Tensor, residual: Tensor, weight: Tensor, eps: float, pdl: bool
     ) -> None:
         _add_and_norm(input, residual, weight, eps, weight_bias=1.0)
+
+    @torch.no_grad()
+    def layernorm(
+        self, out: Tensor, input: Tensor, gamma: Tensor, beta: Tensor, eps: float
+    ) -> None:
+        require(torch.version.hip is None, "the ROCm port has no layernorm")
+        check("input", input, (None, None), [torch.bfloat16], contiguous=True)
+        check("gamma", gamma, input.shape[1:], [torch.float32])
+        check("beta", beta, input.shape[1:], [torch.float32])
+        out.copy_(torch.nn.functional.layer_norm(input.float(), gamma.shape, gamma, beta, eps))
 
 
 @torch.no_grad()

@@ -14,8 +14,9 @@ import torch
 
 from fib_apply.cpu_backend._compiled import CompiledModule
 from fib_apply.cpu_backend._decode import DecodeModule, TensorCoreModule
-from fib_apply.cpu_backend._layers import ActivationModule, PageModule, RopeModule
+from fib_apply.cpu_backend._layers import ActivationModule, PageModule
 from fib_apply.cpu_backend._norm import NormModule
+from fib_apply.cpu_backend._rope import RopeModule
 
 # The oldest architecture with bf16, for which flashinfer picks none of its special back ends.
 _COMPUTE_CAPABILITY = (8, 0)

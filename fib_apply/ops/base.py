@@ -21,6 +21,8 @@ class Op(ABC):
     op_type: ClassVar[str]
     # Input scales that a check goes through. They must expose every constant.
     magnitudes: ClassVar[tuple[float, ...]]
+    # Functions that the reference calls. A definition holds their source too.
+    helpers: ClassVar[tuple[Callable[..., Any], ...]] = ()
 
     dtype: str
 
@@ -45,8 +47,9 @@ class Op(ABC):
         parameters = ", ".join(fields["inputs"])
         passed = [f"{name}={name}" for name in fields["inputs"]]
         passed += [f"{name}={value!r}" for name, value in arguments.items()]
+        functions = "\n\n".join(map(inspect.getsource, (*self.helpers, function)))
         source = (
-            f"import math\n\nimport torch\n\n\n{inspect.getsource(function)}\n\n"
+            f"import math\n\nimport torch\n\n\n{functions}\n\n"
             f"def run({parameters}):\n    return {function.__name__}({', '.join(passed)})\n"
         )
         record = {"name": self.name, "op_type": self.op_type, **fields, "reference": source}

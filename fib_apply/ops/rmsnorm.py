@@ -1,4 +1,4 @@
-"""RMS normalisation of rows, alone or after adding a residual."""
+"""RMS normalisation of rows, alone or after adding a residual, and Gemma's forms of both."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from fib_apply.ops.base import SMALL_ROWS, Op, axes_of, tensor_of
-from fib_apply.ops.sizes import Case, Size, rungs_around
-
-MOST_ELEMENTS = 1 << 28
+from fib_apply.ops.base import Op, axes_of, tensor_of
+from fib_apply.ops.rows import RowOp
+from fib_apply.ops.sizes import Case
 
 
 def rmsnorm(
@@ -23,16 +22,30 @@ def rmsnorm(
     return (rows * scale * weight.float()).to(hidden_states.dtype)
 
 
+def gemma_rmsnorm(
+    hidden_states: torch.Tensor,
+    weight: torch.Tensor,
+    eps: float,
+    residual: "torch.Tensor | None" = None,
+) -> torch.Tensor:
+    return rmsnorm(hidden_states, 1 + weight.float(), eps, residual)
+
+
 @dataclass(frozen=True)
-class RMSNorm(Op):
+class RMSNorm(RowOp):
     kind = "rmsnorm"
     op_type = "rmsnorm"
     # The small scales make eps matter; the large one overflows a sum of squares kept in fp16.
     magnitudes = (1.0, 1e-3, 2e-4, 300.0)
+    row_axis = "batch_size"
     row_inputs: ClassVar[tuple[str, ...]] = ("hidden_states",)
 
     hidden_size: int
     eps: float
+
+    @property
+    def row_elements(self) -> int:
+        return self.hidden_size
 
     @classmethod
     def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
@@ -50,34 +63,10 @@ class RMSNorm(Op):
             (cls("bfloat16", 40000, 1e-6), Case(1)),
         ]
 
-    def size(self, case: Case) -> Size:
-        return Size(case.rows)
-
-    def axes(self, case: Case) -> dict[str, int]:
-        return {"batch_size": case.rows}
-
-    def case(self, axes: Mapping[str, int], stored: Mapping[str, Any]) -> Case:
-        return Case(axes["batch_size"])
-
-    def ladder(self, traced: Sequence[Size], small: bool) -> list[Case]:
-        ceiling = SMALL_ROWS if small else MOST_ELEMENTS // self.hidden_size
-        return [Case(rows) for rows in rungs_around((size.rows for size in traced), 16, ceiling)]
-
-    def between(self, case: Case) -> Case:
-        return Case(case.rows * 3 // 4 | 1, layout=case.layout)
-
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        def normal(*shape: int, scale: float) -> torch.Tensor:
-            return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)
-
         shape = (case.rows, self.hidden_size)
-        rows = {name: normal(*shape, scale=magnitude) for name in self.row_inputs}
-        return {**rows, "weight": normal(self.hidden_size, scale=1.0)}
-
-    def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
-        # Both sides round once, from sums that differ in order: two units in the last place.
-        limits = torch.finfo(self.torch_dtype)
-        return 2 * limits.eps * expected.abs().clamp(min=limits.smallest_normal)
+        rows = {name: self._normal(device, *shape, scale=magnitude) for name in self.row_inputs}
+        return {**rows, "weight": self._normal(device, self.hidden_size)}
 
     def _name(self) -> str:
         public_eps = 1e-5 if self.hidden_size == 4096 else 1e-6
@@ -105,4 +94,23 @@ class FusedAddRMSNorm(RMSNorm):
     row_inputs = ("hidden_states", "residual")
 
 
-OPS = (RMSNorm, FusedAddRMSNorm)
+@dataclass(frozen=True)
+class GemmaRMSNorm(RMSNorm):
+    kind = "gemma_rmsnorm"
+    helpers = (rmsnorm,)
+
+    @classmethod
+    def samples(cls) -> Sequence[tuple[Op, Case]]:
+        return [(cls("bfloat16", 2304, 1e-6), Case(2))]
+
+    def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        return gemma_rmsnorm, {"eps": self.eps}
+
+
+@dataclass(frozen=True)
+class GemmaFusedAddRMSNorm(GemmaRMSNorm):
+    kind = "gemma_fused_add_rmsnorm"
+    row_inputs = ("hidden_states", "residual")
+
+
+OPS = (RMSNorm, FusedAddRMSNorm, GemmaRMSNorm, GemmaFusedAddRMSNorm)

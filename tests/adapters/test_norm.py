@@ -1,4 +1,4 @@
-"""The contract of `rmsnorm` and `fused_add_rmsnorm`: each rule is honoured, or declined."""
+"""The contract of the norms: each rule is honoured, or declined."""
 
 import inspect
 
@@ -9,6 +9,7 @@ from tests.substitution import DEVICE, assert_declined, normal, substituting
 
 WIDTH = 256
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+has_layernorm = pytest.mark.skipif(bool(torch.version.hip), reason="the ROCm port has no kernel")
 
 
 def exact(rows, weight, eps=1e-6):
@@ -21,17 +22,6 @@ def assert_rounded_once(got, expected):
     limits = torch.finfo(got.dtype)
     slack = limits.smallest_normal * limits.eps
     torch.testing.assert_close(got.double(), expected, rtol=limits.eps / 2 + 1e-5, atol=slack)
-
-
-@pytest.fixture(params=["stock", "substituted"])
-def one_call(request, flashinfer):
-    """Every expectation is put to flashinfer too, so that it is the contract and not our own."""
-    if request.param == "stock":
-        yield
-        return
-    with substituting() as tally:
-        yield
-    assert (tally.hits, tally.misses, tally.declined) == (1, 0, {})
 
 
 @both_dtypes
@@ -104,6 +94,70 @@ def test_one_shape_with_changing_strides(flashinfer):
     assert tally.hits == 8
 
 
+@both_dtypes
+def test_gemma_scales_by_one_more_than_the_weight(flashinfer, one_call, dtype):
+    x, weight = normal(3, 1152, dtype=dtype, scale=1e-3), normal(1152, dtype=dtype, scale=0.01)
+    assert_rounded_once(
+        flashinfer.gemma_rmsnorm(x, weight, 1e-5), exact(x, weight.double() + 1, 1e-5)
+    )
+
+
+def test_gemma_fused_add(flashinfer, one_call):
+    (x, residual), weight = normal(2, 3, WIDTH), normal(WIDTH)
+    total = x.float() + residual.float()
+    assert flashinfer.gemma_fused_add_rmsnorm(x, residual, weight) is None
+    assert residual.equal(total.bfloat16())
+    assert_rounded_once(x, exact(total, weight.double() + 1))
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="the ROCm port takes matrices only")
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("tokens", "heads"), [(5, 7), (1, 3), (2, 1)])
+def test_each_head_of_a_fused_projection(flashinfer, one_call, tokens, heads, in_place):
+    fused, weight = normal(tokens, heads + 2, 128), normal(128)
+    q, before = fused[:, :heads], fused.clone()
+    got = flashinfer.rmsnorm(q, weight, out=q if in_place else None)
+    assert got is q if in_place else got.is_contiguous()
+    assert_rounded_once(got, exact(before[:, :heads], weight))
+    assert fused[:, heads * in_place :].equal(before[:, heads * in_place :])
+
+
+def test_gemma_takes_heads_only_where_flashinfer_does(flashinfer):
+    if not getattr(flashinfer.norm, "_USE_CUDA_NORM", True):
+        pytest.skip("this back end takes them")
+    arguments = usual(input=normal(2, 3, WIDTH))
+    assert_declined(lambda: flashinfer.gemma_rmsnorm(**arguments), "input is not a matrix")
+
+
+def layer(width=WIDTH, **changed):
+    gamma, beta = (normal(width, dtype=torch.float32) for _ in range(2))
+    return {"input": normal(3, width), "gemma": gamma, "beta": beta, **changed}
+
+
+@has_layernorm
+@pytest.mark.parametrize(("width", "eps"), [(64, 1e-6), (1001, 0.25), (5376, 1e-5)])
+def test_layernorm(flashinfer, one_call, width, eps):
+    arguments = layer(width, input=normal(3, width) + 5)
+    x, gamma, beta = (each.double() for each in arguments.values())
+    expected = torch.nn.functional.layer_norm(x, [width], gamma, beta, eps)
+    got = flashinfer.norm.layernorm(**arguments, eps=eps)
+    torch.testing.assert_close(got.double(), expected, rtol=2**-8, atol=2e-5)
+
+
+@has_layernorm
+@pytest.mark.parametrize(
+    ("reason", "changed"),
+    [
+        ("the dtype is not bfloat16", {"input": normal(3, WIDTH).half()}),
+        ("input is not contiguous", {"input": normal(3, 2 * WIDTH)[:, :WIDTH]}),
+        ("gamma has an unexpected dtype", {"gemma": normal(WIDTH)}),
+        ("beta has an unexpected shape", {"beta": normal(WIDTH + 8).float()}),
+    ],
+)
+def test_layernorm_declined(flashinfer, reason, changed):
+    assert_declined(lambda: flashinfer.norm.layernorm(**layer(**changed)), reason)
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -113,7 +167,10 @@ def usual(**changed):
 
 
 DECLINED = {
-    "input is not a matrix": lambda: usual(input=normal(2, 3, WIDTH)),
+    "input is not a matrix": lambda: usual(input=normal(1, 2, 3, WIDTH)),
+    "the heads of hidden_states are not adjacent": lambda: usual(
+        input=normal(3, 2, 2 * WIDTH)[..., :WIDTH]
+    ),
     "the dtype is neither bfloat16 nor float16": lambda: {k: v.float() for k, v in usual().items()},
     "weight has an unexpected shape": lambda: usual(weight=normal(WIDTH + 8)),
     "the last dimension of hidden_states is not contiguous": lambda: usual(
@@ -131,6 +188,8 @@ DECLINED = {
 
 @pytest.mark.parametrize("reason", DECLINED)
 def test_declined(flashinfer, reason):
+    if "heads" in reason and torch.version.hip:
+        pytest.skip("the ROCm port takes matrices only")
     assert_declined(lambda: flashinfer.rmsnorm(**DECLINED[reason]()), reason)
 
 

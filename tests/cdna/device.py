@@ -90,8 +90,10 @@ def trials_for(arch):
 
 
 def is_usual(trial):
-    """The default configuration, on its op's first sample."""
-    return trial.number == 0 and (trial.op, trial.case) == trial.op.samples()[0]
+    """The default configuration, on the first sample of its kernel's first and last ops."""
+    kinds = trial.kernel.module.OPS
+    firsts = [kind.samples()[0] for kind in (kinds[0], kinds[-1])]
+    return trial.number == 0 and (trial.op, trial.case) in firsts
 
 
 def _label(trial):

@@ -5,9 +5,11 @@ import dataclasses
 import pytest
 import torch
 
-from fib_apply.kernels import catalog, gqa_decode, rmsnorm, trials
+from fib_apply.kernels import append, catalog, gqa_decode, rmsnorm, rope, trials
+from fib_apply.ops.append import AppendPagedKV
 from fib_apply.ops.gqa_decode import GqaDecode
-from fib_apply.ops.rmsnorm import FusedAddRMSNorm
+from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
+from fib_apply.ops.rope import CachedRope
 from fib_apply.ops.sizes import Case
 from tests.cdna.device import Problem, assert_within_tolerance
 
@@ -97,3 +99,52 @@ def test_default_decode_as_a_server_calls_it(device, large):
         device.run(launch, binary)
     assert_within_tolerance(op, "output", out, problem.expected[0] * 0.5)
     assert lse.isnan().all()
+
+
+def far_apart(*parts):
+    """Copies of [tokens, heads, dim] tensors, side by side in rows that a 32-bit index misses."""
+    heads = [part.shape[1] for part in parts]
+    tokens, _, dim = parts[0].shape
+    fused = parts[0].new_empty(tokens, trials.FAR // 2 // dim, dim)[:, : sum(heads)]
+    return fused.copy_(torch.cat(parts, 1)).split(heads, 1)
+
+
+def run_default(device, module, op, *operands):
+    config = catalog.Kernel(module).space(device.arch)[0]
+    for launch in module.launches(op, config, device.gpu, *operands):
+        binary = device.build(launch)
+        assert binary.faults(aligned_rows=True) == []
+        device.run(launch, binary)
+
+
+def test_default_norm_of_each_head_in_a_fused_projection(device):
+    torch.manual_seed(0)
+    op = RMSNorm("bfloat16", 128, 1e-6)
+    inputs = op.inputs(Case(21), torch.device("cpu"))
+    (q,) = far_apart(inputs["hidden_states"].view(3, 7, 128))
+    run_default(device, rmsnorm, op, q, q, inputs["weight"], q)
+    assert_within_tolerance(op, "output", q.flatten(0, 1), *op.reference(inputs))
+
+
+def test_default_rope_in_place_in_a_fused_projection(device):
+    torch.manual_seed(0)
+    op = CachedRope("bfloat16", 6, 2, 128, 64, False)
+    inputs = op.inputs(Case(3), torch.device("cpu"))
+    q, k, v = far_apart(inputs["q"], inputs["k"], inputs["k"])
+    angles = inputs["cos_sin_cache"], inputs["positions"], inputs["positions"]
+    run_default(device, rope, op, (q, k, q, k, *angles), True)
+    for got, expected in zip((q, k), op.reference(inputs), strict=True):
+        assert_within_tolerance(op, "q_out", got, expected)
+    assert v.equal(inputs["k"])
+
+
+def test_default_append_from_a_fused_projection_to_a_stacked_cache(device):
+    torch.manual_seed(0)
+    op = AppendPagedKV("bfloat16", 2, 128, 16)
+    inputs = op.inputs(Case(3), torch.device("cpu"))
+    keys, values, requests, positions, k, v, indices, indptr = inputs.values()
+    cache = torch.stack([k, v], 1)
+    page, v_offset, token, head, _ = cache.stride()
+    tensors = (*far_apart(keys, values), cache, cache, requests.long(), positions, indices, indptr)
+    run_default(device, append, op, tensors, (page, token, head, v_offset))
+    assert cache.equal(torch.stack(op.reference(inputs), 1))

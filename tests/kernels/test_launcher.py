@@ -8,8 +8,12 @@ from fib_apply.kernels import catalog, precompile, trials
 from fib_apply.kernels.amd_report import ARCHITECTURES
 from tests.kernels import launcher_scenarios as scenarios
 
-KINDS = [op.kind for kernel in catalog.kernels().values() for op in kernel.module.OPS]
 ONE_KIND_A_KERNEL = [kernel.module.OPS[-1].kind for kernel in catalog.kernels().values()]
+KINDS = [
+    pytest.param(op.kind, marks=[] if op.kind in ONE_KIND_A_KERNEL else [pytest.mark.slow])
+    for kernel in catalog.kernels().values()
+    for op in kernel.module.OPS
+]
 TWO_LAUNCHES = "gqa_paged_decode"
 
 

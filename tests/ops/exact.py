@@ -37,3 +37,44 @@ def assert_rounded(result, exact, atol=1e-7):
     """Within one rounding to its dtype, after arithmetic in float32."""
     rtol = torch.finfo(result.dtype).eps / 2 + 1e-5
     torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=atol)
+
+
+def activation(name, x):
+    gate, up = x.double().chunk(2, -1)
+    if name == "silu_and_mul":
+        return torch.nn.functional.silu(gate) * up
+    return torch.nn.functional.gelu(gate, approximate="tanh" if "tanh" in name else "none") * up
+
+
+def rope_frequencies(
+    rotary_dim,
+    rope_scale,
+    rope_theta,
+    low_freq_factor=None,
+    high_freq_factor=None,
+    old_context_len=None,
+):
+    """By wavelengths, as Llama 3.1 was published."""
+    frequencies = []
+    for pair in range(rotary_dim // 2):
+        frequency = rope_theta ** (-2 * pair / rotary_dim)
+        wavelength = math.tau / frequency
+        if old_context_len is None or wavelength > old_context_len / low_freq_factor:
+            frequency /= rope_scale
+        elif wavelength > old_context_len / high_freq_factor:
+            kept = (old_context_len / wavelength - low_freq_factor) / (
+                high_freq_factor - low_freq_factor
+            )
+            frequency = kept * frequency + (1 - kept) * frequency / rope_scale
+        frequencies.append(frequency)
+    return torch.tensor(frequencies, dtype=torch.float64)
+
+
+def rope(x, angles, interleave):
+    """Each pair of `x`, [tokens, heads, dim], as a complex number. `angles` is [tokens, pairs]."""
+    out, pairs = x.double().cpu().clone(), angles.shape[1]
+    for pair in range(pairs):
+        a, b = (2 * pair, 2 * pair + 1) if interleave else (pair, pair + pairs)
+        turned = torch.complex(out[..., a], out[..., b]) * torch.exp(1j * angles[:, pair, None])
+        out[..., a], out[..., b] = turned.real, turned.imag
+    return out

@@ -74,8 +74,8 @@ def parse_instruction(text):
         else:
             operands.append(_operand(word))
     opcode = re.sub("_(e32|e64|dpp|sdwa)$", "", opcode)
-    clamps_integers = re.fullmatch(r"v_(pk_)?(add|sub)_[ui]\d+", opcode)
-    if modifiers.keys() - MODIFIERS or ("clamp" in modifiers and not clamps_integers):
+    can_clamp = re.fullmatch(r"v_(pk_)?((add|sub)_[ui]\d+|(add|mul|max|fma)_f32)", opcode)
+    if modifiers.keys() - MODIFIERS or ("clamp" in modifiers and not can_clamp):
         raise Unsupported(f"modifier: {text}")
     return Instruction(opcode, operands, modifiers, text)
 

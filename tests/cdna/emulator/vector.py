@@ -26,6 +26,8 @@ def _read(wave, instruction, sources, dtypes):
 
 
 def _evaluate(function, values, dtype, modifiers):
+    if "clamp" in modifiers and np.issubdtype(dtype, np.floating):  # a NaN becomes 0
+        return np.fmin(np.fmax(function(*values), 0), 1).astype(dtype)
     if "clamp" in modifiers:
         exact = function(*(value.astype(np.int64) for value in values))
         return saturate(exact, dtype).astype(dtype)

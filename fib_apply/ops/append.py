@@ -1,0 +1,135 @@
+"""Copies new tokens' keys and values into their slots of a paged KV cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fib_apply.ops.base import Op, axes_of, tensor_of
+from fib_apply.ops.rows import RowOp
+from fib_apply.ops.sizes import Case
+
+MOST_REQUESTS = 64  # in a test problem
+
+
+def append_paged_kv_cache(
+    append_key: torch.Tensor,
+    append_value: torch.Tensor,
+    batch_indices: torch.Tensor,
+    positions: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    kv_indices: torch.Tensor,
+    kv_indptr: torch.Tensor,
+    layout: str,
+) -> "tuple[torch.Tensor, torch.Tensor]":
+    k_cache, v_cache = k_cache.clone(), v_cache.clone()
+    for cache, new in ((k_cache, append_key), (v_cache, append_value)):
+        slots = cache if layout == "NHD" else cache.transpose(1, 2)
+        page_size = slots.shape[1]
+        pages = kv_indices[kv_indptr[batch_indices] + positions // page_size]
+        slots[pages, positions % page_size] = new
+    return k_cache, v_cache
+
+
+@dataclass(frozen=True)
+class AppendPagedKV(RowOp):
+    kind = "append_paged_kv_cache"
+    op_type = "page_append"
+    magnitudes = (1.0,)
+
+    num_kv_heads: int
+    head_dim: int
+    page_size: int
+    layout: str = "NHD"
+
+    @property
+    def row_elements(self) -> int:
+        return 4 * self.num_kv_heads * self.head_dim  # with their slots
+
+    @classmethod
+    def samples(cls) -> Sequence[tuple[Op, Case]]:
+        return [
+            (cls("bfloat16", 8, 128, 1), Case(3)),
+            (cls("float16", 3, 64, 5, "HND"), Case(70)),
+        ]
+
+    def axes(self, case: Case) -> dict[str, int]:
+        requests, pages = self._table_shape(case)
+        sizes = dict.fromkeys(["num_pages", "num_kv_indices"], requests * pages)
+        return {"num_tokens": case.rows, "len_indptr": requests + 1, **sizes}
+
+    def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
+        """Each request gets a run of tokens, which starts anywhere in its first two pages."""
+        requests, pages = self._table_shape(case)
+        tokens = torch.arange(case.rows)
+        owners = tokens * requests // case.rows
+        starts = torch.randint(self.page_size + 1, (requests,))
+        tensors = {
+            "batch_indices": owners,
+            "positions": starts[owners] + tokens - torch.searchsorted(owners, owners),
+            "kv_indices": torch.randperm(requests * pages),
+            "kv_indptr": torch.arange(requests + 1) * pages,
+        }
+        return {name: tensor.int() for name, tensor in tensors.items()}
+
+    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
+        indices = {name: values.to(device) for name, values in self.index_tensors(case).items()}
+        page = [self.page_size, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1]
+        cache = (len(indices["kv_indices"]), *page, self.head_dim)
+        new = (case.rows, self.num_kv_heads, self.head_dim)
+        return {
+            "append_key": self._normal(device, *new, scale=magnitude),
+            "append_value": self._normal(device, *new, scale=magnitude),
+            "batch_indices": indices["batch_indices"],
+            "positions": indices["positions"],
+            "k_cache": self._normal(device, *cache),
+            "v_cache": self._normal(device, *cache),
+            "kv_indices": indices["kv_indices"],
+            "kv_indptr": indices["kv_indptr"],
+        }
+
+    def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
+        return expected.new_zeros(())
+
+    def _table_shape(self, case: Case) -> tuple[int, int]:
+        """Requests, and the pages of each."""
+        requests = min(case.rows, MOST_REQUESTS)
+        return requests, 1 + -(-case.rows // (requests * self.page_size))
+
+    def _name(self) -> str:
+        sizes = f"kv{self.num_kv_heads}_d{self.head_dim}_ps{self.page_size}"
+        return f"{self.kind}_{sizes}" + ("_hnd" if self.layout == "HND" else "")
+
+    def _definition(self) -> dict[str, Any]:
+        new = tensor_of(self.dtype, "num_tokens", "num_kv_heads", "head_dim")
+        page = ["page_size", "num_kv_heads"][:: 1 if self.layout == "NHD" else -1]
+        cache = tensor_of(self.dtype, "num_pages", *page, "head_dim")
+        return {
+            "description": (
+                "Writes each token's key and value to its slot. To serve flashinfer's call, a "
+                "solution updates k_cache and v_cache in place and returns them."
+            ),
+            "tags": ["fi_api:flashinfer.page.append_paged_kv_cache"],
+            "axes": axes_of(
+                *("num_tokens", "num_pages", "len_indptr", "num_kv_indices"),
+                num_kv_heads=self.num_kv_heads,
+                head_dim=self.head_dim,
+                page_size=self.page_size,
+            ),
+            "inputs": {
+                **dict.fromkeys(["append_key", "append_value"], new),
+                **dict.fromkeys(["batch_indices", "positions"], tensor_of("int32", "num_tokens")),
+                **dict.fromkeys(["k_cache", "v_cache"], cache),
+                "kv_indices": tensor_of("int32", "num_kv_indices"),
+                "kv_indptr": tensor_of("int32", "len_indptr"),
+            },
+            "outputs": dict.fromkeys(["k_cache_out", "v_cache_out"], cache),
+        }
+
+    def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
+        return append_paged_kv_cache, {"layout": self.layout}
+
+
+OPS = (AppendPagedKV,)
