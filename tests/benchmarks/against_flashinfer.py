@@ -1,6 +1,7 @@
 """Times flashinfer calls with apply on against stock, interleaved, and prints Markdown tables.
 
-    python -m tests.benchmarks.against_flashinfer standard unlisted
+    python -m tests.benchmarks.against_flashinfer standard unlisted layers
+    python -m tests.benchmarks.against_flashinfer other_models gelu --tune
     python -m tests.benchmarks.against_flashinfer tensor_parallel corpus --tune --corpus DATASET
 
 Apply acts on real evidence: the shipped data, and with --tune what tracing these very calls and

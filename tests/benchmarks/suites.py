@@ -5,14 +5,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fib_apply.data import SafetensorsInput, TraceSet
+from fib_apply.ops.activation import GeluAndMul, GeluTanhAndMul, SiluAndMul
+from fib_apply.ops.append import AppendPagedKV
 from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
-from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
+from fib_apply.ops.layernorm import LayerNorm
+from fib_apply.ops.rmsnorm import FusedAddRMSNorm, GemmaFusedAddRMSNorm, GemmaRMSNorm, RMSNorm
+from fib_apply.ops.rope import CachedRope, Llama31RaggedRope, Llama31Rope, Rope
 from fib_apply.ops.sizes import Case
 
 LLAMA_8B = GqaDecode("bfloat16", 32, 8, 128, 1)
 FUSED_NORM = FusedAddRMSNorm("bfloat16", 4096, 1e-5)
 SIX = "1x128 1x4096 16x512 64x1024 64x4096 1x32768+63x128"
+TOKENS = (1, 64, 4096)
 
 
 class Shape(NamedTuple):
@@ -53,6 +58,52 @@ def unlisted(_: Path) -> Iterator[Shape]:
     yield from norms("fused_add_rmsnorm, unlisted", FUSED_NORM, 3, 48, 100, 300, 700, 1500, 5000)
 
 
+def tokens(op: Op, counts=TOKENS, **layout) -> Iterator[Shape]:
+    return (Shape(op.name, str(count), op, Case(count, layout=layout)) for count in counts)
+
+
+def projected(rope: Rope, page_size: int = 0, counts=TOKENS, **cache) -> Iterator[Shape]:
+    """RoPE in place, on views of a fused QKV. With a page size, the append that follows it."""
+    view = {"strides": [rope.row_elements + rope.num_kv_heads * rope.head_dim, rope.head_dim, 1]}
+    yield from tokens(rope, counts, q=view, k=view)
+    if page_size:
+        append = AppendPagedKV(rope.dtype, rope.num_kv_heads, rope.head_dim, page_size)
+        yield from tokens(append, counts, append_key=view, append_value=view, **cache)
+
+
+def layers(_: Path, counts=TOKENS) -> Iterator[Shape]:
+    """The other calls of the demo's 8B and 1B layers, on the shapes of the shipped workloads."""
+    for mlp, head_dim in ((14336, 128), (8192, 64)):
+        yield from tokens(SiluAndMul("bfloat16", mlp), counts)
+        rope = CachedRope("bfloat16", 32, 8, head_dim, head_dim, False)
+        yield from projected(rope, 1, counts)
+
+
+def layers_unlisted(root: Path) -> Iterator[Shape]:
+    return layers(root, (3, 24, 200, 700, 3000))
+
+
+def other_models(_: Path) -> Iterator[Shape]:
+    """Nothing is shipped for these: Qwen2.5-7B in fp16, Qwen3-8B, Gemma 2 9B and Llama 3.1."""
+    yield from tokens(SiluAndMul("float16", 18944))
+    yield from projected(CachedRope("float16", 28, 4, 128, 128, False), 16, kv_cache={})
+    per_head = {"hidden_states": {"strides": [48 * 128, 128, 1], "heads": 32}}
+    for count in TOKENS:
+        op, case = RMSNorm("bfloat16", 128, 1e-6), Case(count * 32, layout=per_head)
+        yield Shape("rmsnorm of 32 heads", str(count), op, case, flags=("per_head",))
+    for kind in (GemmaRMSNorm, GemmaFusedAddRMSNorm, LayerNorm):
+        yield from tokens(kind("bfloat16", 3584, 1e-6))
+    yield from projected(CachedRope("bfloat16", 16, 8, 256, 256, False), 16)
+    for kind in (Llama31Rope, Llama31RaggedRope):
+        yield from projected(kind("bfloat16", 32, 8, 128, 128, False, 8.0, 5e5))
+
+
+def gelu(_: Path) -> Iterator[Shape]:
+    """Gemma 2 9B's size. flashinfer builds a module for each."""
+    for kind in (GeluTanhAndMul, GeluAndMul):
+        yield from tokens(kind("bfloat16", 14336))
+
+
 def tensor_parallel(_: Path) -> Iterator[Shape]:
     for heads in (8, 4):
         yield from decodes(
@@ -79,3 +130,4 @@ def corpus(root: Path) -> Iterator[Shape]:
 
 
 SUITES = {each.__name__: each for each in (standard, unlisted, tensor_parallel, corpus)}
+SUITES |= {each.__name__: each for each in (layers, layers_unlisted, other_models, gelu)}
