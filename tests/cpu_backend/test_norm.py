@@ -70,8 +70,8 @@ def test_bad_input_is_rejected_before_any_write(flashinfer, x, weight, complaint
 
 
 def test_a_missing_kernel_is_named(flashinfer):
-    with pytest.raises(NotImplementedError, match="has no layernorm"):
-        flashinfer.norm.layernorm(torch.ones(2, 64).bfloat16(), torch.ones(64), torch.ones(64))
+    with pytest.raises(NotImplementedError, match="has no unheard_of"):
+        flashinfer.norm.get_norm_module().unheard_of()
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")

@@ -33,10 +33,10 @@ def test_stats_counts_hits_misses_and_each_reason(flashinfer, negating, caplog):
             assert flashinfer.rmsnorm(x[:rows], weight).equal(-x[:rows])
         assert flashinfer.rmsnorm(x, weight).equal(stock)
         for _ in range(2):
-            assert flashinfer.rmsnorm(x[None], weight).equal(stock[None])
+            assert flashinfer.rmsnorm(x[:0], weight).equal(stock[:0])
         assert not caplog.messages
         flashinfer.fused_add_rmsnorm(x.clone(), x.clone(), weight)
-    assert plain == {"hits": 3, "misses": 1, "input is not a matrix": 2}
+    assert plain == {"hits": 3, "misses": 1, "input is empty": 2}
     assert calls == plain | {"misses": 2}
 
 
