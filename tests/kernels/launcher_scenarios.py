@@ -1,6 +1,7 @@
 """What `test_launcher` does in a process with a stand-in HIP. Each returns what it observed."""
 
 import dataclasses
+import functools
 import gc
 import weakref
 from typing import NamedTuple
@@ -84,6 +85,18 @@ def other_tensors(kind, sizes):
         hip.stream += 1
         outcomes.append(_call(bound, launches, _launches(kind, large)[0].tensors))
     return outcomes
+
+
+def supplied_scalars(kind, scalars):
+    """Returns the outcome, and how often `supply` is called when a tensor is misaligned."""
+    bound, launches = _bind(kind)
+    supply, (first, *others) = mock.Mock(return_value=scalars), launches[0].tensors
+    bound = functools.partial(bound, supply=supply)
+    moved = first.new_empty(1 + first.numel())[1:].view_as(first)
+    _call(bound, launches, [moved, *others])
+    calls = supply.call_count
+    launches = [dataclasses.replace(launch, scalars=scalars) for launch in launches]
+    return _call(bound, launches, [first, *others]), calls
 
 
 def each_tensor_moved(kind, elements):

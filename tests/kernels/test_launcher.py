@@ -8,8 +8,12 @@ from fib_apply.kernels import catalog, precompile, trials
 from fib_apply.kernels.amd_report import ARCHITECTURES
 from tests.kernels import launcher_scenarios as scenarios
 
-KINDS = [op.kind for kernel in catalog.kernels().values() for op in kernel.module.OPS]
 ONE_KIND_A_KERNEL = [kernel.module.OPS[-1].kind for kernel in catalog.kernels().values()]
+KINDS = [
+    pytest.param(op.kind, marks=[] if op.kind in ONE_KIND_A_KERNEL else [pytest.mark.slow])
+    for kernel in catalog.kernels().values()
+    for op in kernel.module.OPS
+]
 TWO_LAUNCHES = "gqa_paged_decode"
 
 
@@ -68,6 +72,12 @@ def test_any_one_tensor_above_2_gib_gets_the_binary_that_triton_would_pick(obser
     _, outcomes = observe(scenarios.each_tensor_moved, kind, trials.FAR)
     for outcome in outcomes:
         assert_as_ordinary(outcome)
+
+
+def test_varying_scalars_are_asked_for_only_when_the_launch_is_certain(observe):
+    outcome, calls = observe(scenarios.supplied_scalars, "sampling", (50, 0.25, -(2**63), 2**40))
+    assert_as_ordinary(outcome)
+    assert not (calls or outcome.went_through_python_half)
 
 
 def test_the_2_gib_test_turns_at_the_same_byte_as_tritons(observe):
