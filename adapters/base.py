@@ -66,7 +66,7 @@ class Scene:
     destinations: Sequence[torch.Tensor]  # written and not read
     results: Callable[[Any], dict[str, torch.Tensor]]  # from the returned value: all it wrote
     replan: Callable[[Case], None] | None = None  # change lengths under a captured graph
-    settle: Callable[[], Any] | None = None  # make valid inputs of the normal values put in them
+    settle: Callable[[], Any] = lambda: None  # makes valid inputs of normal values put in them
 
 
 class Observer(NamedTuple):

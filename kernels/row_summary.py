@@ -102,6 +102,11 @@ def summaries(scratch, VOCAB: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.cons
     return tl.where(written, maxima, -INF), sums
 
 
+@triton.jit
+def _finite(maxima):  # type: ignore[no-untyped-def]
+    return tl.where(maxima > -INF, maxima, 0.0)
+
+
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _summarise(  # type: ignore[no-untyped-def]
     x,
@@ -144,11 +149,11 @@ def _summarise(  # type: ignore[no-untyped-def]
         counted = tokens < VOCAB
         values = tl.where(counted, values * sign, -INF)
         maxima = tl.max(values, 1)
-        weights = tl.exp((values - tl.where(maxima > -INF, maxima, 0.0)[:, None]) * scale)
+        weights = tl.exp((values - _finite(maxima)[:, None]) * scale)
     else:
         counted = values >= value_of(lowest_key(LOGITS))
         maxima = tl.max(tl.where(counted, values, -INF), 1)
-        weights = weigh(values, maxima[:, None], LOGITS)
+        weights = weigh(values, _finite(maxima)[:, None], LOGITS)
     sums = tl.sum(tl.where(counted, weights, 0.0), 1)
     if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()

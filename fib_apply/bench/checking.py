@@ -98,6 +98,7 @@ def check_replay(stage: Stage, calls: Calls, shorter: Case, errors: Errors) -> N
 
     for tensor in stage.scene.inputs.values():
         tensor.normal_()
+    stage.scene.settle()
     if stage.scene.replan:
         stage.scene.replan(shorter)
     Comparison(stage).check(replay, errors)

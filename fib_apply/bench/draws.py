@@ -1,24 +1,35 @@
 """What one draw cannot show of a substituted sampler: its distribution, and the generator's."""
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from fib_apply.adapters.base import Form
 from fib_apply.bench.checking import Mismatch
 from fib_apply.bench.inputs import new_seed
 from fib_apply.bench.sampling import Law
 from fib_apply.bench.stage import Stage
 from fib_apply.dispatch.candidate import Candidate
+from fib_apply.ops.base import Op
 from fib_apply.ops.sampling import Draw
+from fib_apply.ops.sizes import Case
 
-# Draws at each of an op's magnitudes. An interpreted one takes a tenth of a second.
-DRAWS, INTERPRETED_DRAWS = 1 << 14, 2
-MOST_CALLS = 512
+# At each of an op's magnitudes. An interpreted draw takes a tenth of a second.
+ROWS, CALLS = 32, 512
+INTERPRETED_ROWS, INTERPRETED_CALLS = 1, 1
 
 
-def examine(stage: Stage, candidate: Candidate) -> None:
-    """Raises Mismatch. The stage's op must be a draw."""
+def examine(op: Op, form: Form, case: Case, candidate: Candidate) -> None:
+    """With the thresholds of `case`. Raises Mismatch."""
+    on_gpu = torch.cuda.is_available()
+    rows, calls = (ROWS, CALLS) if on_gpu else (INTERPRETED_ROWS, INTERPRETED_CALLS)
+    for magnitude in op.magnitudes:
+        _examine(Stage(op, form, dataclasses.replace(case, rows=rows), magnitude), candidate, calls)
+
+
+def _examine(stage: Stage, candidate: Candidate, calls: int) -> None:
     op, ours = stage.op, stage.substituted(candidate)[0]
     assert isinstance(op, Draw)
     x = stage.inputs[op.source]
@@ -34,7 +45,6 @@ def examine(stage: Stage, candidate: Candidate) -> None:
         raise Mismatch("it draws other tokens from the same seed")
 
     draw: Callable[..., Tensor] = ours
-    calls = min(-(-(DRAWS if x.is_cuda else INTERPRETED_DRAWS) // len(x)), MOST_CALLS)
     draws = torch.stack([tokens, *(draw(generator=generator) for _ in range(calls - 1))], 1)
     # A token at the very edge of the filter is allowed, and too rare to move any count.
     chances = op.chances(stage.inputs) + 1e-20 * (op.chances(stage.inputs, leniently=True) > 0)

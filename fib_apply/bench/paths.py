@@ -12,7 +12,7 @@ import torch
 
 from fib_apply import builders, hardware
 from fib_apply.adapters.base import Form
-from fib_apply.bench import sampling
+from fib_apply.bench import draws, sampling
 from fib_apply.bench.checking import Mismatch
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.inputs import Fetch, Inputs, stored_inputs
@@ -107,6 +107,11 @@ class AdapterPath(Path):
 
     def timed(self, point: Point, overwritten: Collection[str]) -> TimedRig:
         return self._rig(point.case, for_timing=True)
+
+    def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:
+        if self.job.op.draws and point is self.job.points[0]:
+            with blaming():
+                draws.examine(self.job.op, self.job.form, point.case, self.candidate)
 
     def facts(self, rig: TimedRig) -> dict[str, Any]:
         assert isinstance(rig, AdapterRig)

@@ -123,7 +123,7 @@ class _Planner:
                 continue
             calls = sum(counts.get(workload.uuid, {}).values())
             point = Point(workload, case, origin.capacity if origin else 0, calls)
-            adapter = next(each for each in adapters().values() if each.op_class is type(op))
+            adapter = next(each for each in adapters().values() if each.serves(op))
             for form in [origin.form] if origin else adapter.usual_forms():
                 yield op, form, point
         self._note_skipped(skipped)

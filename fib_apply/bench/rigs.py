@@ -91,6 +91,7 @@ class AdapterRig(TimedRig):
         generator = torch.Generator(next(iter(tensors)).device).manual_seed(seed)
         for tensor in tensors:
             randomise(tensor, generator)
+        self.stage.scene.settle()
 
     def shorten(self) -> None:
         if replan := self.stage.scene.replan:
@@ -145,7 +146,10 @@ class OpRig(DirectRig):
         self.op = op
 
     def submit(self, judge: Judge, got: Tensors, expected: Tensors) -> None:
-        expected = self._fitted(got, expected)
+        got, expected = (
+            dict(zip(each, self.op.comparable(self.values, [*each.values()]), strict=True))
+            for each in (got, self._fitted(got, expected))
+        )
         wrong = {name: self.op.mismatches(name, got[name], e) for name, e in expected.items()}
         judge.matches_reference = not any(each.any() for each in wrong.values())
         # flashinfer decides what is right: its LSE of an empty request may be finite.

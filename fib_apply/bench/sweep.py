@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fib_apply.bench import checking, search, timing
+from fib_apply.bench import checking, draws, search, timing
 from fib_apply.bench.checking import Comparison, Errors
 from fib_apply.bench.jobs import Job, Point
 from fib_apply.bench.messages import Attempt, Order, Outcome, Progress
@@ -36,6 +36,7 @@ class Sweep:
         self.recorder = Recorder(job)  # the user's tolerances are not for shipped kernels
         self.reference = reference_of(job.definition) if job.agrees else job.op.reference
         self.failed: set[Candidate] = set()
+        self.examined: set[Candidate] = set()  # samplers whose distribution has been tested
         self.remark = ""
 
     def run(self) -> Outcome:
@@ -116,6 +117,11 @@ class Sweep:
                 with self._blaming(each, point, errors[each]):
                     comparison.check(calls[0], errors[each])
         del comparison
+        for each in candidates:
+            if op.draws and each not in self.failed and each not in self.examined:
+                with self._blaming(each, point, errors[each]):
+                    draws.examine(op, self.job.form, point.case, each)
+                self.examined.add(each)
 
         stage = self._stage(point, for_timing=True)
         reference_ms = self._reference_ms(stage)

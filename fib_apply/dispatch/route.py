@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from fib_apply import hardware
+from fib_apply import hardware, settings
 from fib_apply.adapters.base import Adapter, Call, Serve, Tensors, require
 from fib_apply.dispatch import switchboard
 from fib_apply.dispatch.candidate import Candidate, Choice
-from fib_apply.errors import Declined
+from fib_apply.errors import Declined, DrawFailed
 from fib_apply.log import summarise, warn_once
 
 MISSED = object()
@@ -85,9 +85,9 @@ class Route:
     def fail(self, error: Exception) -> bool:
         """Switch off the solution that raised `error`. False if none can have."""
         candidate = self.call and self.choice[hardware.capturing(self.call.device)]
-        if not candidate:
+        if not (self.call and candidate):
             return False
-        _switch_off(candidate, error)
+        _switch_off(self.call, candidate, error)
         return True
 
     def _check(self, call: Call, tensors: Tensors) -> None:
@@ -121,7 +121,7 @@ class Route:
         except Declined:
             raise  # it may depend on an address or a workspace, which no guard covers
         except Exception as error:
-            _switch_off(candidate, error)
+            _switch_off(call, candidate, error)
             switchboard.refresh()  # the next best takes over from the next call
             raise Declined("the solution failed") from error
         return _without_gradients(serve) if any(t.requires_grad for t in tensors) else serve
@@ -141,7 +141,12 @@ def _guard(tensors: Tensors) -> Callable[..., bool]:
     return check
 
 
-def _switch_off(candidate: Candidate, error: Exception) -> None:
+def _switch_off(call: Call, candidate: Candidate, error: Exception) -> None:
+    if call.op.draws:
+        raise DrawFailed(
+            f"solution {candidate.name} failed ({summarise(error)}). flashinfer does not take "
+            f"over, since all ranks must draw alike. Unset {settings.SAMPLING} on all of them."
+        ) from error
     switched_off.add(candidate.digest)
     warn_once(
         f"solution {candidate.name} failed ({summarise(error)}), so it is switched off and "

@@ -13,7 +13,7 @@ from fib_apply.dispatch import switchboard
 from fib_apply.dispatch.binding import binder, with_defaults_of
 from fib_apply.dispatch.candidate import Choice
 from fib_apply.dispatch.route import MISSED, Record, Route
-from fib_apply.errors import Declined
+from fib_apply.errors import Declined, DrawFailed
 from fib_apply.log import summarise, warn_once
 
 MOST_ROUTES = 8192
@@ -57,6 +57,7 @@ class Site:
 
     def _wrap(self) -> Callable[..., Any]:
         original, find = self.original, self.routes.get
+        fallback = self.adapter.fallback(original)
         read = with_defaults_of(original, self.adapter.read) or self.read
         # Other tracers, such as torch.export's, pass fake tensors, and those are declined.
         is_compiling = torch.compiler.is_dynamo_compiling
@@ -91,7 +92,7 @@ class Site:
             except Exception as error:
                 self.recover(route, error)
             # Outside the handler, so that flashinfer's own errors carry no trace of ours.
-            return original(*args, **kwargs)
+            return fallback(*args, **kwargs)
 
         return wrapper
 
@@ -129,6 +130,8 @@ class Site:
 
     def recover(self, route: Route | None, error: Exception) -> None:
         """Account for a call that flashinfer is about to serve after all."""
+        if isinstance(error, DrawFailed):
+            raise error
         if route is None:
             # Not logged: flashinfer is about to raise its own error for such arguments.
             known = isinstance(error, Declined)

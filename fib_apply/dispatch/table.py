@@ -44,6 +44,12 @@ class Table:
         config, gpu = self._configs.get(call.op.name), hardware.identify(call.device)
         if config is None:
             return Choice()
+        if call.op.draws and not settings.toggle(settings.SAMPLING):
+            warn_once(
+                "token draws run unchanged, since a substitute gives other tokens for the same "
+                f"seed. Set {settings.SAMPLING}=1 to allow that."
+            )
+            return Choice()
         form = call.form._replace(flags=tuple(call.form.flags))
         sweeps, winners = self._sweeps(gpu.model, call.op, form)
         if not sweeps:

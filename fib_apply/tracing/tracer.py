@@ -145,7 +145,7 @@ class Tracer:
         # What a solution would be handed. The adapter writes nothing until that has returned.
         inputs = {}
         try:
-            adapter.with_function(call, stop)(context, *tensors)
+            adapter.with_function(call, stop)(adapter.inert(context), *tensors)
         except _Inputs as handed:
             inputs = dict(zip(call.op.definition()["inputs"], handed.args, strict=True))
         return self._selection.chosen_inputs(call.op.name, inputs)

@@ -7,7 +7,6 @@ import fib_apply
 from fib_apply.adapters.base import Form
 from fib_apply.bench import draws
 from fib_apply.bench.checking import Mismatch
-from fib_apply.bench.stage import Stage
 from fib_apply.cli import main
 from fib_apply.data import TraceSet
 from fib_apply.dispatch.candidate import Candidate
@@ -25,9 +24,9 @@ TOP_K = """
 import torch
 
 def run(probs, top_k, seed, offset):
-    values, tokens = probs.topk(top_k)
+    values = probs * (probs >= probs.topk(top_k).values[:, -1:])
     generator = torch.Generator().manual_seed(hash((seed, offset)))
-    return tokens.gather(1, values.multinomial(1, generator=generator)).view(-1).int()
+    return values.multinomial(1, generator=generator).view(-1).int()
 """
 
 
@@ -53,38 +52,42 @@ def test_the_whole_loop(flashinfer, dataset_path, monkeypatch, caplog):
     assert workloads[DRAW][0].workload.inputs["top_p"].value == 0.75
     assert workloads[mask][0].workload.fib_apply["form"][1] == ["k128"]
 
+    dataset = TraceSet.from_path()
+    dataset.add_solution(solution("own", dataset.definitions[DRAW].reference, DRAW))
     assert main(["run", "--warmup-runs", "0", "--iterations", "1", "--num-trials", "1"]) == 0
     traces = TraceSet.from_path().traces
-    assert {name: {t.evaluation.status for t in traces[name]} for name in workloads} == {
-        name: {"PASSED"} for name in workloads
-    }
+    statuses = {(t.solution, t.evaluation.status) for name in workloads for t in traces[name]}
+    names = ("own", "fib_apply.token_draw", "fib_apply.row_filter")
+    assert statuses == {(name, "PASSED") for name in names}
 
     monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")
     for setting, hits in (("0", 1), ("1", 2)):
         monkeypatch.setenv("FIB_APPLY_SAMPLING", setting)
         with counted() as tally, fib_apply.enable_apply():
             torch.testing.assert_close(application(flashinfer), expected, rtol=0, atol=0)
-        assert tally.hits == hits
+        assert tally["hits"] == hits
     assert caplog.text.count("FIB_APPLY_SAMPLING=1") == 1
 
 
 def test_dumping_the_inputs_leaves_the_generator_alone(flashinfer):
     expected = application(flashinfer)
     config = fib_apply.TracingConfig(input_dump_policy="dump_all", filter_policy="keep_all")
-    with fib_apply.enable_tracing(tracing_configs={DRAW: config}):
+    with fib_apply.enable_tracing(tracing_config={DRAW: config}):
         torch.testing.assert_close(application(flashinfer), expected, rtol=0, atol=0)
     assert TraceSet.from_path().workloads[DRAW][0].workload.inputs["probs"].type == "safetensors"
 
 
 @pytest.fixture
 def examine(flashinfer, monkeypatch):
-    monkeypatch.setattr(draws, "INTERPRETED_DRAWS", 4096)
+    monkeypatch.setattr(draws, "INTERPRETED_ROWS", 32)
+    monkeypatch.setattr(draws, "INTERPRETED_CALLS", 128)
     op = Draw("float32", "top_k_sampling_from_probs", 100)
 
     def examine(source):
         written = solution("own", source, op.name)
-        stage = Stage(op, Form(op.function, (), ""), Case(128, scalars={"top_k": 5, "spread": 1}))
-        draws.examine(stage, Candidate(written.name, written.digest, {}, written))
+        candidate = Candidate(written.name, written.digest, {}, written)
+        case = Case(1, scalars={"top_k": 5, "spread": 1})
+        draws.examine(op, Form(op.function, (), ""), case, candidate)
 
     return examine
 
