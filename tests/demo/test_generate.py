@@ -32,8 +32,8 @@ def logits_of(folder, prompt, most_tokens, graph=False):
 def substituted_logits_of(folder, prompt, most_tokens):
     with substituting() as tally:
         logits = logits_of(folder, prompt, most_tokens)
-    # The prompt is one pass. A layer makes two norms and attention.
-    calls = (1 + len(logits)) * (1 + 3 * Checkpoint(folder).shape.layers)
+    # The prompt is one pass. After the first norm, each layer makes six calls.
+    calls = (1 + len(logits)) * (1 + 6 * Checkpoint(folder).shape.layers)
     assert (tally.hits, tally.misses, tally.declined) == (calls, 0, {})
     return logits
 

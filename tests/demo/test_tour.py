@@ -10,6 +10,7 @@ from tests.demo.checkpoints import CHAT, WORDS, reference_model, save_tiny
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
+OPS = "rmsnorm fused_add_rmsnorm rope append_paged_kv_cache gqa_paged_decode silu_and_mul"
 
 
 def test_the_three_steps_in_a_scratch_dataset(python, tmp_path, dataset_path):
@@ -18,7 +19,7 @@ def test_the_three_steps_in_a_scratch_dataset(python, tmp_path, dataset_path):
     finished = python("-m", "fib_apply", "demo", TMPDIR=scratch)
     notice, traced, measured, applied = re.split(r"^\d\. ", finished.stdout, flags=re.MULTILINE)
     assert "no GPU" in notice
-    for op in ("rmsnorm_h", "fused_add_rmsnorm_h", "gqa_paged_decode_h"):
+    for op in OPS.split():
         assert re.search(rf"^ *{op}\S+ +[1-9]\d* +[1-9]", traced, re.MULTILINE)
         assert re.search(rf"^ *{op}.* fib_apply\.\w+ +[\d.e-]+x", measured, re.MULTILINE)
     assert re.search(r"wrong_eps.*INCORRECT_NUMERICAL", measured)
