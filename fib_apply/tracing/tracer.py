@@ -34,6 +34,30 @@ COUNT_SECONDS = 5.0
 PATIENCE_SECONDS = 5.0  # at exit, for a copy from a device that may have hung
 
 
+class _Writing:
+    """Held while writing and while forking, lest a child inherit a library's lock held."""
+
+    def __init__(self) -> None:
+        self.renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._hold, after_in_parent=self._release, after_in_child=self.renew
+            )
+
+    def renew(self) -> None:
+        self.lock = threading.RLock()
+
+    def _hold(self) -> None:
+        self.lock.acquire(timeout=PATIENCE_SECONDS)
+
+    def _release(self) -> None:
+        with contextlib.suppress(RuntimeError):  # patience ran out
+            self.lock.release()
+
+
+_writing = _Writing()
+
+
 class Tallied(Protocol):
     """The calls that share one key. The hot path increments; the writer only reads."""
 
@@ -75,7 +99,6 @@ class Tracer:
         self._waiting: deque[Sighting] = deque()
         self._written: list[Written] = []
         self._transfers: list[Transfer] = []
-        self._writing = threading.Lock()
         self._closing = False
         # Set for each new workload: a worker may be terminated at any time, without exit handlers.
         self._wake = threading.Event()
@@ -120,7 +143,7 @@ class Tracer:
 
     def flush(self) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
-        with self._writing:
+        with _writing.lock:
             while not self._submit_arrivals() and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
             self._write_workloads(flushing=True)
@@ -155,7 +178,7 @@ class Tracer:
         while not self._closing:
             self._wake.wait(POLL_SECONDS if self._waiting else COUNT_SECONDS)
             self._wake.clear()
-            with self._writing:
+            with _writing.lock:
                 self._submit_arrivals()
                 self._write_workloads(flushing=False)
                 if time.monotonic() - counted_at >= COUNT_SECONDS:

@@ -1,6 +1,9 @@
 """Tracing through `apply`, and configs and policies for it and for the adapters."""
 
 import json
+import os
+import threading
+import time
 
 import pytest
 import torch
@@ -164,3 +167,21 @@ def test_an_adapter_saves_what_it_is_asked_to_before_flashinfer_overwrites_it(
     blob = TraceSet.from_path().get_workload_blob_tensor(workload.inputs["residual"].path)
     assert list(blob) == ["residual"]
     assert torch.equal(blob["residual"], before) and not torch.equal(residual.cpu(), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_fork_waits_for_the_writer(dataset_path, flashinfer, largest_only, monkeypatch):
+    entered, left = threading.Event(), threading.Event()
+
+    def slowly(policy, entry):
+        entered.set()
+        time.sleep(0.2)
+        left.set()
+
+    monkeypatch.setattr(PolicyRegistry.get_filter_policy("largest"), "submit", slowly)
+    with enable_tracing(dataset_path, largest_only):
+        flashinfer.rmsnorm(normal(2, 64), normal(64))
+        assert entered.wait(60)
+        if not (child := os.fork()):
+            os._exit(not left.is_set())
+        assert os.waitpid(child, 0)[1] == 0
