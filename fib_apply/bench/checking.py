@@ -1,6 +1,7 @@
 """Compares a substituted call with stock flashinfer's: results and side effects."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -73,6 +74,7 @@ class Comparison:
 
 def can_be_captured(calls: Calls) -> bool:
     """Whether a call avoids waiting for the device, which a capture would not survive."""
+    warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
     torch.cuda.set_sync_debug_mode("error")
     try:
         calls[0]()

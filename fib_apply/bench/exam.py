@@ -186,7 +186,7 @@ class Exam:
             if self.path.standalone and not (known or self._capture("reference", rig.stock)):
                 del sides[0]
             with self._blaming():
-                replayed = timing.device_samples([*sides.values()], rounds)
+                replayed = timing.device_samples([*sides.values()], rounds, rested=True)
             for side, samples in zip(sides, replayed, strict=True):
                 device[side] = samples
         return timing.clock(*device), timing.clock(*host)

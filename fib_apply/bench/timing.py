@@ -19,6 +19,7 @@ from fib_apply.dispatch.evidence import Clock
 Calls = Sequence[Callable[[], Any]]
 GRAPH_CALLS = 24
 BATCH_MICROSECONDS = 5000  # a timed batch of slow calls is cut short to about this
+REST_FACTOR, LONGEST_REST_SECONDS = 8, 0.05
 # MI300's L2_cache_size is one chiplet's. Behind it lie 256 MiB of Infinity Cache.
 AMD_COLD_BYTES = 512 << 20
 
@@ -57,12 +58,19 @@ def capture(work: Callable[[], Any], pool: Any = None) -> tuple[torch.cuda.CUDAG
     return graph, result
 
 
-def device_samples(sides: Sequence[Calls], rounds: int, flush: bool = True) -> list[list[float]]:
-    """Microseconds per call, in replays that start with cold caches."""
+def device_samples(
+    sides: Sequence[Calls], rounds: int, flush: bool = True, rested: bool = False
+) -> list[list[float]]:
+    """Microseconds per call, in replays that start with cold caches.
+
+    Sustained arithmetic reaches the power limit, and the clock then wanders by some percent.
+    Ratios survive that. For times that repeat too, the GPU is `rested` before each replay.
+    """
     once = max(_replay_times([capture(side[0])[0] for side in sides], 1, flush))[0]
     count = max(min(GRAPH_CALLS, int(BATCH_MICROSECONDS / 2 / once)), 4)
     graphs = [capture(functools.partial(_repeat, side, count))[0] for side in sides]
-    return [[us / count for us in times] for times in _replay_times(graphs, rounds, flush)]
+    rest = min(REST_FACTOR * once * count / 1e6, LONGEST_REST_SECONDS) if rested else 0.0
+    return [[us / count for us in times] for times in _replay_times(graphs, rounds, flush, rest)]
 
 
 def eager_samples(
@@ -107,7 +115,9 @@ def _eager_time(calls: Calls, count: int) -> tuple[float, float]:
     return (issued - start) * 1e6 / count, (time.perf_counter() - start) * 1e6 / count
 
 
-def _replay_times(graphs: Sequence[Any], rounds: int, flush: bool) -> list[list[float]]:
+def _replay_times(
+    graphs: Sequence[Any], rounds: int, flush: bool, rest: float = 0.0
+) -> list[list[float]]:
     """Events stay outside the graphs, as ROCm requires."""
     ballast = _ballast(torch.cuda.current_device())
     events: list[list[Any]] = [[] for _ in graphs]
@@ -116,6 +126,10 @@ def _replay_times(graphs: Sequence[Any], rounds: int, flush: bool) -> list[list[
     for _ in range(rounds):
         for graph, pairs in zip(graphs, events, strict=True):
             start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+            if rest:
+                synchronize()
+                time.sleep(rest)
+                ballast.sum()  # once more, since the host is slow just after sleeping
             # Either keeps the device busy while the host enqueues the replay.
             _ = ballast.sum() if flush else graph.replay()
             start.record()
