@@ -70,15 +70,16 @@ def check_every_way_into_decode_is_substituted():
 
 
 def check_sampling_is_substituted():
-    if not hasattr(flashinfer.sampling, "get_seed_and_offset"):
+    sampling = importlib.import_module("flashinfer.sampling")
+    if not hasattr(sampling, "get_seed_and_offset"):
         return "this release cannot sample"
     probs = normal(2, 100, dtype=torch.float32).softmax(-1)
     theirs, ours = (torch.Generator().manual_seed(3) for _ in range(2))
-    flashinfer.top_k_top_p_sampling_from_probs(probs, 1, 0.9, generator=theirs)
-    expected = flashinfer.top_k_renorm_probs(probs, 5)
+    sampling.top_k_top_p_sampling_from_probs(probs, 1, 0.9, generator=theirs)
+    expected = sampling.top_k_renorm_probs(probs, 5)
     with substituting() as tally:
-        tokens = flashinfer.top_k_top_p_sampling_from_probs(probs, 1, 0.9, generator=ours)
-        torch.testing.assert_close(flashinfer.top_k_renorm_probs(probs, 5), expected)
+        tokens = sampling.top_k_top_p_sampling_from_probs(probs, 1, 0.9, generator=ours)
+        torch.testing.assert_close(sampling.top_k_renorm_probs(probs, 5), expected)
     assert tally.hits == 2, tally
     assert tokens.tolist() == probs.argmax(-1).tolist()
     assert ours.get_state().equal(theirs.get_state())
