@@ -26,6 +26,7 @@ from fib_apply.adapters.base import (
     require,
     require_like,
 )
+from fib_apply.adapters.host_generator import HostGenerator
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.errors import Declined
 from fib_apply.ops.sampling import JOINT, SUFFIXES, TOP_K_FIRST, Filter, Sampling
@@ -211,10 +212,12 @@ class Sampler(Adapter):
         copies: Callable[[int], int],
     ) -> Scene:
         x = lay_out(inputs[op.source], case.layout.get(op.source, {}))[0]
-        keywords = {"filter_apply_order": JOINT} if op.rule == JOINT else {}
+        keywords: dict[str, Any] = {"filter_apply_order": JOINT} if op.rule == JOINT else {}
         k = Tensor if "top_k" in op.per_row else inputs.get("top_k")
         rule = self.rule(op.vocab_size, k, JOINT if keywords else TOP_K_FIRST)
         require(rule == op.rule, f"this release's {self.name} is not the one that was traced")
+        if op.draws and x.is_cuda and torch.__version__ < "2.10":
+            keywords["generator"] = HostGenerator(inputs["seed"])
         calls = [((x, *(inputs[name] for name in op.thresholds)), keywords)]
         (output,) = op.definition()["outputs"]
 

@@ -224,7 +224,7 @@ class Draw(Sampling):
     def samples(cls) -> Sequence[tuple[Op, Case]]:
         both = "top_k_top_p_sampling_from_"
         return [
-            (cls("float32", "top_k_sampling_from_probs", 3000), Case(2)),
+            (cls("float32", "min_p_sampling_from_probs", 3000), Case(2)),
             (cls("float32", f"{both}probs", 5000, JOINT, "top_k top_p"), Case(3)),
             (cls("bfloat16", f"{both}logits", 2501, EXACT_K), Case(1)),
         ]

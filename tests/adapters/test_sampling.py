@@ -1,8 +1,11 @@
 """flashinfer's sampling functions with the shipped kernels substituted, against stock."""
 
+import inspect
+
 import pytest
 import torch
 
+from fib_apply.adapters.host_generator import HostGenerator
 from fib_apply.dispatch.candidate import Candidate, Choice
 from fib_apply.errors import DrawFailed
 from tests.builders.solutions import solution
@@ -102,6 +105,13 @@ def test_the_default_generator_is_the_one_that_stock_uses(flashinfer):
     with substituting() as tally:
         assert next_numbers().equal(expected)
     assert tally.hits == 1
+
+
+def test_flashinfer_advances_a_host_generator_as_it_would_a_gpus(flashinfer, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    advance, generator = inspect.unwrap(flashinfer.sampling.get_seed_and_offset), HostGenerator(5)
+    first, second = (advance(6, generator) for _ in range(2))
+    assert (first[0], second[0], second[1] - first[1], generator.get_offset()) == (5, 5, 8, 16)
 
 
 def unaligned():

@@ -59,6 +59,7 @@ def test_programs_that_share_a_list_agree(spread):
         assert not op.mismatches("output", output, op.reference(inputs)[0]).any()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="flashinfer's draws cannot be captured")
 def test_a_graph_freezes_the_seed_as_stocks_does(flashinfer):
     probs, k = torch.rand(ROWS, VOCABULARY, device="cuda").softmax(-1), torch.full((ROWS,), 40)
     k = k.int().cuda()
