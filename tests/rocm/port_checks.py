@@ -69,6 +69,30 @@ def check_every_way_into_decode_is_substituted():
             torch.testing.assert_close(got[1].double(), lse, rtol=0, atol=2**-7)
 
 
+def check_the_rest_of_a_layer_is_substituted():
+    activation, page, rope = (
+        importlib.import_module(f"flashinfer.{name}") for name in ("activation", "page", "rope")
+    )
+    zero, one, indptr = (torch.tensor(x, dtype=torch.int32) for x in ([0], [1], [0, 1]))
+
+    def layer():
+        torch.manual_seed(0)
+        q, k, v = activation.silu_and_mul(normal(1, 3, 128)).split(1, 1)
+        rope.apply_llama31_rope_inplace(q, k, indptr, one * 300)
+        cache = normal(1, 2, 4, 1, 64)
+        page.append_paged_kv_cache(k, v, zero, one, cache, zero.clone(), indptr, one + 1)
+        return *rope.apply_rope_pos_ids(q, k, one), cache
+
+    expected = layer()
+    with substituting() as tally:
+        torch.testing.assert_close(layer(), expected, rtol=2**-6, atol=2**-7)
+    assert (tally.hits, tally.declined) == (4, {}), tally
+    assert_declined(
+        lambda: rope.apply_rope_pos_ids(*normal(2, 1, 1, 64), one.long()),
+        "positions has an unexpected dtype",
+    )
+
+
 def check_uninstall_restores_the_aliased_module():
     def functions():
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper

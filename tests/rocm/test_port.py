@@ -17,6 +17,7 @@ PORTS = [
 CHECKS = [
     "the_three_commands",
     "every_way_into_decode_is_substituted",
+    "the_rest_of_a_layer_is_substituted",
     "uninstall_restores_the_aliased_module",
     "a_wrapper_made_for_aiter_is_declined",
     "custom_ops_compile_as_they_did",
