@@ -74,6 +74,12 @@ def test_any_one_tensor_above_2_gib_gets_the_binary_that_triton_would_pick(obser
         assert_as_ordinary(outcome)
 
 
+def test_varying_scalars_are_asked_for_only_when_the_launch_is_certain(observe):
+    outcome, calls = observe(scenarios.supplied_scalars, "sampling", (50, 0.25, -(2**63), 2**40))
+    assert_as_ordinary(outcome)
+    assert not (calls or outcome.went_through_python_half)
+
+
 def test_the_2_gib_test_turns_at_the_same_byte_as_tritons(observe):
     under, over = observe(scenarios.at_the_buffer_limit, "fused_add_rmsnorm")
     assert_as_ordinary(under)

@@ -93,6 +93,23 @@ def check_the_rest_of_a_layer_is_substituted():
     )
 
 
+def check_sampling_is_substituted():
+    sampling = importlib.import_module("flashinfer.sampling")
+    if not hasattr(sampling, "get_seed_and_offset"):
+        return "this release cannot sample"
+    probs = normal(2, 100, dtype=torch.float32).softmax(-1)
+    theirs, ours = (torch.Generator().manual_seed(3) for _ in range(2))
+    sampling.top_k_top_p_sampling_from_probs(probs, 1, 0.9, generator=theirs)
+    expected = sampling.top_k_renorm_probs(probs, 5)
+    with substituting() as tally:
+        tokens = sampling.top_k_top_p_sampling_from_probs(probs, 1, 0.9, generator=ours)
+        torch.testing.assert_close(sampling.top_k_renorm_probs(probs, 5), expected)
+    assert tally.hits == 2, tally
+    assert tokens.tolist() == probs.argmax(-1).tolist()
+    assert ours.get_state().equal(theirs.get_state())
+    return None
+
+
 def check_uninstall_restores_the_aliased_module():
     def functions():
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper
