@@ -15,7 +15,7 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise UserError("--ray needs Ray: pip install 'fib-apply[ray]'") from None
+            raise UserError("--ray needs Ray: install the `ray` extra") from None
         self._ray: Any = ray
         self._connected_here = not ray.is_initialized()
         if self._connected_here:

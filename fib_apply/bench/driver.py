@@ -25,6 +25,7 @@ from fib_apply.bench.messages import (
 )
 from fib_apply.bench.workers import LocalWorker, Lost, Worker, one_per_gpu
 from fib_apply.data import EvaluationStatus, Trace, TraceSet
+from fib_apply.dispatch import index
 from fib_apply.errors import UserError
 from fib_apply.log import logger
 
@@ -52,6 +53,8 @@ class Driver:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+        if self.save and self.dataset.root:
+            index.refresh(self.dataset.root)
 
     def close(self) -> None:
         self._resources.pop_all().close()

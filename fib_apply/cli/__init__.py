@@ -6,6 +6,7 @@ and imports anything heavy inside `main`.
 
 import argparse
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -31,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(options.main(options))
+    except BrokenPipeError:  # as after `| head`. The flush at exit would complain too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UserError, OSError) as error:
         print(f"fib-apply: {error}", file=sys.stderr)
         return 1

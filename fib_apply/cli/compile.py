@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("triton") is None:
-        raise UserError("compile needs Triton. Without a GPU: pip install 'fib-apply[cpu]'")
+        raise UserError("compile needs Triton. Without a GPU, install the `cpu` extra.")
     if options.jobs < 1:
         raise UserError("--jobs must be at least 1")
 

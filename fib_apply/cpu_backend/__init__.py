@@ -41,5 +41,5 @@ def _patch(package: str, _: ModuleType) -> None:
     except Exception as error:  # Raising here would fail the application's own import.
         warn_once(
             f"the CPU back end does not fit this {package} ({summarise(error)}), so its kernels "
-            "may fail or be wrong on CPU tensors. Install the releases of fib-apply[cpu]."
+            "may fail or be wrong on CPU tensors. Install the `cpu` extra's releases."
         )

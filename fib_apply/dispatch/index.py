@@ -38,6 +38,15 @@ def evidence(folder: Path) -> dict[str, dict[str, Any]]:
     return _summaries(folder, ".jsonl", _spans)
 
 
+def refresh(root: Path) -> None:
+    """Read a dataset's changed files now, so that a server's first call need not."""
+    with contextlib.suppress(OSError):
+        for folder in ("definitions", "solutions"):
+            names(root / folder)
+        for folder in ("evidence", "traces"):
+            evidence(root / folder)
+
+
 def keys_of(trace: Mapping[str, Any]) -> tuple[str, str]:
     ours = trace["evaluation"]["fib_apply"]
     return key(ours["gpu"], trace["definition"]), key(ours["gpu"], ours["op"])

@@ -92,4 +92,4 @@ def test_a_killed_node_loses_no_result_and_doubles_none(python, dataset_path, tm
 def test_without_ray_the_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert main(["run", "--ray"]) == 1
-    assert "fib-apply[ray]" in capsys.readouterr().err
+    assert "`ray` extra" in capsys.readouterr().err

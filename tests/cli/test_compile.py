@@ -135,4 +135,4 @@ def test_without_triton_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     status, output = run()
     assert status == 1
-    assert re.fullmatch(r"fib-apply: compile needs Triton\..*fib-apply\[cpu\]'\n", output)
+    assert re.fullmatch(r"fib-apply: compile needs Triton\..*`cpu` extra\.\n", output)

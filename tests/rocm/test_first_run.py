@@ -1,15 +1,18 @@
 """`fib-apply run` as the self-test on new hardware."""
 
+import pickle
+
 import pytest
 import triton
 
 import fib_apply
 from fib_apply import settings
-from fib_apply.bench import compiling, timing
-from fib_apply.bench.jobs import Planner
-from fib_apply.bench.messages import Request
+from fib_apply.bench import BenchmarkConfig, compiling, planning, timing
+from fib_apply.bench.dossiers import Selection
+from fib_apply.bench.messages import Order
 from fib_apply.bench.sweep import Sweep
 from fib_apply.data import Trace, TraceSet
+from fib_apply.dispatch import switchboard
 from fib_apply.kernels import catalog, launcher
 from tests.substitution import normal
 from tests.tracing.calls import on_the_cpu_back_end
@@ -41,8 +44,11 @@ def search(flashinfer, dataset_path, monkeypatch):
     """Searches gfx942's norm configurations as on a GPU, with the eager clock for both clocks."""
     with fib_apply.enable_tracing():
         flashinfer.rmsnorm(normal(1, 128), normal(128))
-    request = Request(dataset_path, warmup_runs=0, iterations=1, num_trials=1)
-    (job,) = Planner(request, small=True).jobs()
+    (dossier,) = Selection(TraceSet.from_path(dataset_path), [], []).dossiers
+    monkeypatch.setattr(switchboard, "choosers", [])  # a worker switches apply on for good
+    (ticket,) = planning.plan(dossier, None, lambda message: None).tickets
+    job = pickle.loads(ticket.job)
+    order = Order(ticket.job, BenchmarkConfig(warmup_runs=0, iterations=1, num_trials=1), [])
     space = catalog.kernels()[job.name].space("gfx942")
     monkeypatch.setattr(catalog.Kernel, "space", lambda self, arch: space)
     monkeypatch.setattr(compiling, "compile_all", lambda launches: None)
@@ -59,13 +65,15 @@ def search(flashinfer, dataset_path, monkeypatch):
 
         monkeypatch.setattr(launcher, "bind", bind_or_fail)
         sent = []
-        sweep = Sweep(job, request, sent.append)
+        sweep = Sweep(job, order, sent.append)
         sweep.on_gpu = True
-        outcome = sweep.run(excluded=[])
+        outcome = sweep.run()
         evaluations = [message.evaluation for message in sent if isinstance(message, Trace)]
         return outcome, [(e.fib_apply["config"]["num_warps"], e.status, e.log) for e in evaluations]
 
-    return search
+    yield search
+    monkeypatch.undo()
+    switchboard.refresh()
 
 
 def test_a_configuration_that_fails_to_build_or_load_is_recorded_and_skipped(search):
