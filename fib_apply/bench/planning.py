@@ -141,7 +141,8 @@ class _Planner:
         if origin and origin.lengths:
             lengths = tuple(length for length, count in origin.lengths for _ in range(count))
             return Case(len(lengths), lengths, layout=origin.layout)
-        if obstacle:
+        made_up = origin and not workload.inputs  # a standard one: the op makes its indices
+        if obstacle and not made_up:
             raise ValueError(obstacle)
         case = op.case(workload.axes, stored_inputs(workload, self.fetch))
         if not case.rows:

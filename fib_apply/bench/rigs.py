@@ -23,6 +23,7 @@ Tensors = dict[str, Tensor]
 SWAY_DRAWS = 4
 # By a part of a definition's name: the inputs that flashinfer's op updates in place.
 OVERWRITTEN = {
+    "append_paged_kv_cache": ("k_cache", "v_cache"),
     "fused_add_rmsnorm": ("hidden_states", "residual"),
     "gdn": ("state", "initial_state", "intermediate_states_buffer"),
     "mamba_ssu": ("state",),

@@ -12,7 +12,9 @@ from torch import Tensor
 from fib_apply import hardware
 from fib_apply.builders.calling import Function
 
-_OVERWRITTEN_BY_KIND = {"fused_add_rmsnorm": ("hidden_states", "residual")}
+_OVERWRITTEN_BY_KIND = dict.fromkeys(
+    ["fused_add_rmsnorm", "gemma_fused_add_rmsnorm"], ("hidden_states", "residual")
+)
 _PROBE = 38.5  # unlike any normalised value
 
 

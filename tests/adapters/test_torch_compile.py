@@ -42,6 +42,7 @@ def norms():
 def attention():
     problem = Problem()
     wrapper, cache = problem.planned(), problem.cache
+    wrapper.run(problem.q, cache)  # a process's first run fills flashinfer's cache of ALiBi slopes
     return lambda x: wrapper.run((x + 1).view(3, 8, 128), cache) * 2
 
 
