@@ -1,6 +1,6 @@
 """Decodes with random weights. Prints a JSON line of tokens per second, and saves the logits.
 
-The tokens are fixed in advance, so that the logits of two runs can be compared.
+Each step samples, but is fed tokens fixed in advance, so that two runs' logits can be compared.
 """
 
 import argparse
@@ -8,15 +8,24 @@ import json
 import statistics
 import time
 
+import flashinfer
 import torch
 from torch import Tensor
 
 from fib_apply.demo.llama import Batch, device_and_modes, shuffled_cache
 from fib_apply.demo.weights import SHAPES, Model, random_model
 
+TOP_K, TOP_P = 50, 0.9
+
 
 def sample(logits: Tensor) -> Tensor:
-    return logits.argmax(-1)
+    """Outside any graph, as in servers: a replay would repeat the same random numbers."""
+    if not hasattr(flashinfer.sampling, "softmax"):  # ROCm's 0.2.5, which has no sampling kernels
+        return logits.argmax(-1)
+    tokens: Tensor = flashinfer.sampling.top_k_top_p_sampling_from_probs(
+        flashinfer.sampling.softmax(logits.float()), TOP_K, TOP_P, filter_apply_order="joint"
+    )
+    return tokens
 
 
 def decode(model: Model, size: int, context: int, steps: int, graph: bool) -> tuple[float, Tensor]:

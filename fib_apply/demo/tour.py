@@ -68,9 +68,11 @@ def tour(subject: Subject) -> int:
         run_and_report(root, BenchmarkConfig(num_trials=3 if on_gpu else 1))
 
         forced = {} if on_gpu else {"FIB_MIN_SPEEDUP": "0"}
-        say(f"\n3. Apply: {settings.APPLY}=1" + ("" if on_gpu else ", forced by FIB_MIN_SPEEDUP=0"))
+        toggles = [settings.APPLY] if subject.decode else [settings.APPLY, settings.SAMPLING]
+        shown = " ".join(f"{name}=1" for name in toggles)
+        say(f"\n3. Apply: {shown}" + ("" if on_gpu else ", forced by FIB_MIN_SPEEDUP=0"))
         before = model(subject.timed_arguments)
-        after = model(subject.timed_arguments, **{settings.APPLY: "1"}, **forced)
+        after = model(subject.timed_arguments, **dict.fromkeys(toggles, "1"), **forced)
     error_of = _error_until_parting if subject.decode else _error
     errors = {name: error_of(before.logits[name], after.logits[name]) for name in before.logits}
     for line in _texts(subject, before, after):

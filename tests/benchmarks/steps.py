@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import fib_apply
-from fib_apply import cpu_backend, hardware
+from fib_apply import cpu_backend, hardware, settings
 from fib_apply.bench import timing
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.demo import weights
@@ -22,7 +22,7 @@ SHAPES = {**weights.SHAPES, "qwen-1.5b": weights.Shape(28, 1536, 8960, 12, 2, 12
 
 def start() -> None:
     """Sampling is substituted too, unless FIB_APPLY_SAMPLING=0 says otherwise."""
-    os.environ.setdefault("FIB_APPLY_SAMPLING", "1")
+    os.environ.setdefault(settings.SAMPLING, "1")
     if not ON_GPU:
         cpu_backend.install()
     torch.set_grad_enabled(False)

@@ -7,6 +7,7 @@
 GPU time is a replay of the captured model, then sampling, which servers leave outside the graph.
 Eager time is the plan, the model, sampling and the wait for the tokens. The floor is the time to
 read the weights and the KV cache once. Without a GPU there is only eager time, of no meaning.
+Random weights give flat distributions, on which flashinfer's sampling is at its slowest.
 """
 
 import argparse

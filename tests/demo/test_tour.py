@@ -10,7 +10,10 @@ from tests.demo.checkpoints import CHAT, WORDS, reference_model, save_tiny
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
-OPS = "rmsnorm fused_add_rmsnorm rope append_paged_kv_cache gqa_paged_decode silu_and_mul"
+OPS = (
+    *("rmsnorm", "fused_add_rmsnorm", "rope", "append_paged_kv_cache", "gqa_paged_decode"),
+    *("silu_and_mul", "softmax", "top_k_top_p_sampling_from_probs_v1024_joint"),
+)
 
 
 def test_the_three_steps_in_a_scratch_dataset(python, tmp_path, dataset_path):
@@ -19,7 +22,7 @@ def test_the_three_steps_in_a_scratch_dataset(python, tmp_path, dataset_path):
     finished = python("-m", "fib_apply", "demo", TMPDIR=scratch)
     notice, traced, measured, applied = re.split(r"^\d\. ", finished.stdout, flags=re.MULTILINE)
     assert "no GPU" in notice
-    for op in OPS.split():
+    for op in OPS:
         assert re.search(rf"^ *{op}\S+ +[1-9]\d* +[1-9]", traced, re.MULTILINE)
         assert re.search(rf"^ *{op}.* fib_apply\.\w+ +[\d.e-]+x", measured, re.MULTILINE)
     assert re.search(r"wrong_eps.*INCORRECT_NUMERICAL", measured)
