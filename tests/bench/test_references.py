@@ -41,7 +41,9 @@ def test_an_unusual_eps_is_bound_only_if_it_was_traced():
 
 
 def test_other_maths_under_the_same_name_is_not_bound():
-    assert bound_op(norm(NORM.format(eps=1e-6).replace("* weight", "* (1 + weight)")), []) is None
+    assert bound_op(norm(NORM.format(eps=1e-6).replace("* weight", "* (2 + weight)")), []) is None
+    gemma = norm(NORM.format(eps=1e-6).replace("* weight", "* (1 + weight)"))
+    assert bound_op(gemma, []).kind == "gemma_rmsnorm"
 
 
 @pytest.mark.parametrize("constants", [{"window_left": 7}, {"soft_cap": 50.0}])
