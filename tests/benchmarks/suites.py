@@ -12,7 +12,7 @@ from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.layernorm import LayerNorm
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm, GemmaFusedAddRMSNorm, GemmaRMSNorm, RMSNorm
 from fib_apply.ops.rope import CachedRope, Llama31RaggedRope, Llama31Rope, Rope
-from fib_apply.ops.sampling import EXACT_K, FLAT, JOINT, PEAKED, SAME_DTYPE, Draw, Filter
+from fib_apply.ops.sampling import FLAT, JOINT, PEAKED, SAME_DTYPE, TOP_K_FIRST, Draw, Filter
 from fib_apply.ops.sizes import Case
 
 LLAMA_8B = GqaDecode("bfloat16", 32, 8, 128, 1)
@@ -129,7 +129,7 @@ def more_sampling(_: Path) -> Iterator[Shape]:
     """The other functions, as flashinfer 0.7 means them, and other vocabularies."""
     both = "top_k_top_p_sampling_from_"
     for op in (
-        Draw("float32", f"{both}logits", VOCABULARY, EXACT_K),
+        Draw("float32", f"{both}logits", VOCABULARY, TOP_K_FIRST, "top_k"),
         Draw("float32", f"{both}probs", 151936, JOINT, "top_k top_p"),
         Draw("float32", "top_p_sampling_from_probs", 262144),
         Draw("float32", "min_p_sampling_from_probs", VOCABULARY),

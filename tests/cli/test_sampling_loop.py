@@ -41,6 +41,7 @@ def application(flashinfer):
     return masked, generator.get_state()
 
 
+@pytest.mark.slow
 def test_the_whole_loop(flashinfer, dataset_path, monkeypatch, caplog):
     expected = application(flashinfer)
     with fib_apply.enable_tracing():
@@ -67,6 +68,13 @@ def test_the_whole_loop(flashinfer, dataset_path, monkeypatch, caplog):
             torch.testing.assert_close(application(flashinfer), expected, rtol=0, atol=0)
         assert tally["hits"] == hits
     assert caplog.text.count("FIB_APPLY_SAMPLING=1") == 1
+
+
+def test_a_draw_is_traced_once_and_not_applied_unasked(flashinfer, caplog):
+    with fib_apply.enable_tracing(), fib_apply.enable_apply():
+        application(flashinfer)
+    assert [name for name in TraceSet.from_path().workloads if MASK not in name] == [DRAW]
+    assert "Set FIB_APPLY_SAMPLING=1" in caplog.text
 
 
 def test_dumping_the_inputs_leaves_the_generator_alone(flashinfer):
