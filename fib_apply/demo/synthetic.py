@@ -20,10 +20,10 @@ TOP_K, TOP_P = 50, 0.9
 
 def sample(logits: Tensor) -> Tensor:
     """Outside any graph, as in servers: a replay would repeat the same random numbers."""
-    if not hasattr(flashinfer.sampling, "softmax"):  # ROCm's 0.2.5, which has no sampling kernels
+    if not hasattr(flashinfer.sampling, "softmax"):  # ROCm's 0.2.5: its samplers have no kernels
         return logits.argmax(-1)
     tokens: Tensor = flashinfer.sampling.top_k_top_p_sampling_from_probs(
-        flashinfer.sampling.softmax(logits.float()), TOP_K, TOP_P, filter_apply_order="joint"
+        logits.softmax(-1, dtype=torch.float32), TOP_K, TOP_P, filter_apply_order="joint"
     )
     return tokens
 

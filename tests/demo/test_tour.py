@@ -12,7 +12,7 @@ from tests.tracing.calls import on_the_cpu_back_end
 pytestmark = on_the_cpu_back_end
 OPS = (
     *("rmsnorm", "fused_add_rmsnorm", "rope", "append_paged_kv_cache", "gqa_paged_decode"),
-    *("silu_and_mul", "softmax", "top_k_top_p_sampling_from_probs_v1024_joint"),
+    *("silu_and_mul", "top_k_top_p_sampling_from_probs_v1024_joint"),
 )
 
 
