@@ -14,7 +14,7 @@ from tests.builders.solutions import solution
 from tests.substitution import normal
 from tests.tracing.calls import on_the_cpu_back_end
 
-pytestmark = on_the_cpu_back_end
+pytestmark = [on_the_cpu_back_end, pytest.mark.slow]
 
 APPEND, ROPE = "append_paged_kv_cache_kv1_d64_ps4_hnd", "rope_with_cos_sin_cache_h2_kv1_d64_rd32"
 SHIPPED = {
