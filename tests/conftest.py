@@ -1,5 +1,6 @@
 """Tests run on the GPU if there is one, and otherwise on the CPU back end."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def _forget_failures():
     from fib_apply.dispatch import route
 
     log._reported.clear()
+    log.logger.setLevel(logging.NOTSET)  # `fib-apply run` sets it
     route.switched_off.clear()
 
 
