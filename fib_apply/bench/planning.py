@@ -123,7 +123,7 @@ class _Planner:
                 continue
             calls = sum(counts.get(workload.uuid, {}).values())
             point = Point(workload, case, origin.capacity if origin else 0, calls)
-            adapter = next(each for each in adapters().values() if each.op_class is type(op))
+            adapter = next(each for each in adapters().values() if each.serves(op))
             for form in [origin.form] if origin else adapter.usual_forms():
                 yield op, form, point
         self._note_skipped(skipped)
@@ -141,7 +141,8 @@ class _Planner:
         if origin and origin.lengths:
             lengths = tuple(length for length, count in origin.lengths for _ in range(count))
             return Case(len(lengths), lengths, layout=origin.layout)
-        if obstacle:
+        made_up = origin and not workload.inputs  # a standard one: the op makes its indices
+        if obstacle and not made_up:
             raise ValueError(obstacle)
         case = op.case(workload.axes, stored_inputs(workload, self.fetch))
         if not case.rows:

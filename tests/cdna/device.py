@@ -56,7 +56,8 @@ class Problem:
 
     def assert_solved(self):
         names = self.trial.op.definition()["outputs"]
-        for name, output, expected in zip(names, self.outputs, self.expected, strict=True):
+        sides = (self.trial.op.comparable(self.inputs, x) for x in (self.outputs, self.expected))
+        for name, output, expected in zip(names, *sides, strict=True):
             assert_within_tolerance(self.trial.op, name, output, expected)
 
 
@@ -90,8 +91,10 @@ def trials_for(arch):
 
 
 def is_usual(trial):
-    """The default configuration, on its op's first sample."""
-    return trial.number == 0 and (trial.op, trial.case) == trial.op.samples()[0]
+    """The default configuration, on the first sample of its kernel's first and last ops."""
+    kinds = trial.kernel.module.OPS
+    firsts = [kind.samples()[0] for kind in (kinds[0], kinds[-1])]
+    return trial.number == 0 and (trial.op, trial.case) in firsts
 
 
 def _label(trial):

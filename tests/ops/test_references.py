@@ -71,7 +71,9 @@ def test_a_definition_describes_its_op(op, case):
     shapes = definition.get_input_shapes(axes) + definition.get_output_shapes(axes)
     assert [list(t.shape) if torch.is_tensor(t) else None for t in tensors] == shapes
     dtypes = definition.torch_input_dtypes + definition.torch_output_dtypes
-    assert [getattr(tensor, "dtype", torch.float32) for tensor in tensors] == dtypes
+    for value, dtype in zip(tensors, dtypes, strict=True):
+        given = torch.as_tensor(value).dtype
+        assert given == dtype or (type(value) is int and dtype == torch.int32)
     assert ops.from_constants(fields["fib_apply"]["op"]) == op
 
 
