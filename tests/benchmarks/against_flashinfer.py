@@ -52,7 +52,8 @@ def sides_of(shape: Shape):
     copies = functools.partial(timing.cold_copies, device)
     forms = [Form(site.adapter.name, shape.flags, backend) for backend in backends]
     scenes = [site.adapter.scene(shape.op, form, shape.case, inputs, copies) for form in forms]
-    pairs = [(site.wrapper, scenes[0]), *((site.original, scene) for scene in scenes)]
+    stock = site.adapter.fallback(site.original)  # or the samplers that it calls would be ours
+    pairs = [(site.wrapper, scenes[0]), *((stock, scene) for scene in scenes)]
     return [[functools.partial(f, *a, **k) for a, k in s.calls] for f, s in pairs], scenes[0]
 
 
