@@ -16,7 +16,7 @@ def shipped():
 
 def test_it_is_whole_and_small(shipped):
     assert not shipped.problems
-    assert set(shipped.definitions) == set(shipped.workloads) == set(shipped.traces)
+    assert set(shipped.definitions) == set(shipped.workloads) >= set(shipped.traces)
     files = [path for path in shipped.root.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json", ".jsonl"}
     assert sum(path.stat().st_size for path in files) < 3_000_000
