@@ -61,6 +61,8 @@ def test_programs_that_share_a_list_agree(spread):
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="flashinfer's draws cannot be captured")
 def test_a_graph_freezes_the_seed_as_stocks_does(flashinfer):
+    if flashinfer.__version__.startswith("0.5."):
+        pytest.skip("flashinfer makes a generator for each draw, which a capture does not allow")
     probs, k = torch.rand(ROWS, VOCABULARY, device="cuda").softmax(-1), torch.full((ROWS,), 40)
     k = k.int().cuda()
 
