@@ -28,9 +28,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def command_of(options: argparse.Namespace) -> list[str]:
+    """Empty if none was given."""
+    command: list[str] = options.command[1:] if options.command[:1] == ["--"] else options.command
+    return command if command and command[0] else []
+
+
 def main(options: argparse.Namespace) -> int:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command or not command[0]:
+    if not (command := command_of(options)):
         raise UserError("exec needs a command, as in `fib-apply exec -- python app.py`.")
 
     # An empty entry would add the working directory.

@@ -1,0 +1,96 @@
+"""Trace a program, measure kernels on its calls, and say what they would save.
+
+COMMAND runs as under `fib-apply exec` until it ends, Ctrl-C or --seconds. With --model, the calls
+are derived from a Hugging Face config.json instead. The evidence is added to the dataset, and the
+last line is the command that uses it.
+"""
+
+import argparse
+import math
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from fib_apply import settings
+from fib_apply.cli import _datasets
+from fib_apply.cli import exec as exec_command
+from fib_apply.errors import UserError
+
+# These change what apply chooses, so the estimate holds only with them.
+_CHOICES = ("FIB_MIN_SPEEDUP", settings.SAMPLING, "FIB_INCLUDE", "FIB_EXCLUDE")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    exec_command.add_arguments(parser)
+    parser.usage = (
+        "%(prog)s [-h] [--local PATH] [--cpu] [--seconds N] -- COMMAND [ARGUMENT ...]\n"
+        "       %(prog)s [-h] [--local PATH] [--cpu] --model CONFIG [--tp N] [--page-size N]"
+    )
+    add = parser.add_argument
+    _datasets.add_local(parser, repeatable=False)
+    add("--seconds", metavar="N", type=float, help="stop COMMAND after this long")
+    add("--model", metavar="CONFIG", help="a config.json or its folder; no weights are needed")
+    add("--tp", metavar="N", type=int, help="the model's tensor-parallel ranks (1)")
+    add("--page-size", metavar="N", type=int, help="tokens in a page of its KV cache (1)")
+
+
+def main(options: argparse.Namespace) -> int:
+    command = exec_command.command_of(options)
+    _check(options, command)
+    traced_command = command or _rehearsal(options)
+
+    from fib_apply.bench.config import BenchmarkConfig
+    from fib_apply.bench.workers import child_environment
+    from fib_apply.report.terminal import run_and_report
+    from fib_apply.tuning import saving, summary
+    from fib_apply.tuning.command import run
+
+    root = settings.dataset_path(options.local)
+    launcher = ["exec", *["--cpu"] * options.cpu, "--"]
+    before = saving.read_counts(root)
+    status = run(
+        [sys.executable, "-m", "fib_apply", *launcher, *traced_command],
+        child_environment(**{settings.TRACING: "1", "FIB_DATASET_PATH": str(root)}),
+        options.seconds,
+    )
+    counts = saving.counts_since(before, root)
+    if not command and status != 0:
+        raise UserError("the model's calls did not finish. Without a GPU, add --cpu.")
+    failure = f"the command ended with status {status}" if status else ""
+    if not counts:
+        raise UserError(f"{failure or 'the command ended'} before any call was traced")
+    if failure:
+        print(f"fib-apply: {failure}. The calls that it made are measured.", file=sys.stderr)
+
+    config = BenchmarkConfig(definitions=sorted({name for name, _ in counts}))
+    if not run_and_report(root, config, resume=True):
+        raise UserError("none of the traced calls could be measured")
+    switch = _switch(root, launcher + (command or ["COMMAND"]))
+    summary.show(saving.estimate(root, counts), bool(command), switch)
+    return 0
+
+
+def _check(options: argparse.Namespace, command: list[str]) -> None:
+    if bool(command) == (options.model is not None):
+        raise UserError("tune needs a command, as in `fib-apply tune -- python app.py`, or --model")
+    for name, fits in (("seconds", command), ("tp", not command), ("page_size", not command)):
+        flag, value = f"--{name.replace('_', '-')}", getattr(options, name)
+        if value is not None and not fits:
+            raise UserError(f"{flag} needs {'--model' if command else 'a command'}")
+        if value is not None and not 0 < value < math.inf:
+            raise UserError(f"{flag} must be a positive number")
+
+
+def _rehearsal(options: argparse.Namespace) -> list[str]:
+    from fib_apply.tuning.model import read_layer
+
+    layer = read_layer(options.model, options.tp or 1).model_dump_json()
+    return [sys.executable, "-m", "fib_apply.tuning.rehearsal", layer, str(options.page_size or 1)]
+
+
+def _switch(root: Path, arguments: list[str]) -> str:
+    variables = {settings.APPLY: "1", "FIB_DATASET_PATH": str(root)}
+    variables |= {name: os.environ[name] for name in _CHOICES if os.environ.get(name)}
+    assignments = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    return " ".join([*assignments, "fib-apply", shlex.join(arguments)])

@@ -1,0 +1,126 @@
+"""What apply is expected to save on the calls of one traced run."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from fib_apply import hardware, ops, settings
+from fib_apply.adapters.base import Call
+from fib_apply.bench.inputs import stored_inputs
+from fib_apply.bench.paths import load_flashinfer
+from fib_apply.data import TraceSet, Workload, files
+from fib_apply.dispatch.candidate import Candidate
+from fib_apply.dispatch.evidence import Evidence
+from fib_apply.dispatch.ranges import Curve
+from fib_apply.dispatch.shelf import Shelf
+from fib_apply.dispatch.table import Table
+from fib_apply.tracing import workloads
+
+Counts = dict[tuple[str, str], Counter[str]]  # `calls` and `replays`, by definition and uuid
+
+
+@dataclass
+class Saving:
+    """Of one definition. Times are microseconds, summed over its calls."""
+
+    calls: int = 0
+    substituted: int = 0
+    stock: float = 0.0  # of the substituted calls
+    eager: float = 0.0
+    # Only a graph-mode wrapper's replays are seen, so other ops are weighted by their calls.
+    weight: int = 0
+    captured: float = 0.0
+    wins: bool = False
+
+
+def read_counts(root: Path) -> Counts:
+    """Has an entry for every workload, counted or not."""
+    if not root.exists():
+        return {}
+    dataset, counts = TraceSet.from_path(root), {}
+    for name, definition in dataset.definitions.items():
+        stored = workloads.read_counts(workloads.counts_path(root, definition))
+        for trace in dataset.workloads.get(name, ()):
+            counts[name, trace.workload.uuid] = Counter(stored.get(trace.workload.uuid, {}))
+    return counts
+
+
+def counts_since(before: Counts, root: Path) -> Counts:
+    """The workloads that are new, or were called again."""
+    added = {key: now - before.get(key, Counter()) for key, now in read_counts(root).items()}
+    return {key: count for key, count in added.items() if count or key not in before}
+
+
+def estimate(root: Path, counts: Counts) -> dict[str, Saving]:
+    """By definition, for the adapted calls. The choices are those that apply would make."""
+    if load_flashinfer():
+        return {}
+    shelves = [Shelf.of(root), Shelf.of(settings.SHIPPED_DATASET)]
+    table = Table(shelves[0], settings.min_speedup())
+    savings: dict[str, Saving] = defaultdict(Saving)
+    timings = _Timings(shelves)
+    for name, count, call in _traced_calls(root, counts):
+        saving, choice = savings[name], table.choose(call)
+        calls, weight = count["calls"], count["replays"] or count["calls"]
+        saving.calls += calls
+        saving.weight += weight
+        saving.wins |= any(choice)
+        if choice.eager and (times := timings.of(choice.eager, call, captured=False)):
+            saving.substituted += calls
+            saving.stock += calls * times[0]
+            saving.eager += calls * (times[0] - times[1])
+        if choice.captured and (times := timings.of(choice.captured, call, captured=True)):
+            saving.captured += weight * (times[0] - times[1])
+    return dict(savings)
+
+
+def _traced_calls(root: Path, counts: Counts) -> Iterator[tuple[str, Counter[str], Call]]:
+    for name, traces in TraceSet.from_path(root).workloads.items():
+        for workload in {trace.workload.uuid: trace.workload for trace in traces}.values():
+            if workload.fib_apply and (name, workload.uuid) in counts:
+                # The benchmark has reported those that cannot be read.
+                with contextlib.suppress(ValueError, LookupError, OSError):
+                    yield name, counts[name, workload.uuid], _call(root, workload)
+
+
+def _call(root: Path, workload: Workload) -> Call:
+    origin = workloads.Origin.model_validate(workload.fib_apply)
+    op = ops.from_constants(origin.op)
+    stored = stored_inputs(workload, lambda path: files.path_inside(root, path).read_bytes())
+    size = op.size(op.case(workload.axes, stored))._replace(capacity=origin.capacity)
+    return Call(op, origin.form, size, hardware.default_index())
+
+
+class _Timings:
+    def __init__(self, shelves: list[Shelf]) -> None:
+        self._shelves = shelves
+        self._curves: dict[Candidate, list[Curve]] = {}  # a candidate is of one op and form
+
+    def of(self, candidate: Candidate, call: Call, captured: bool) -> tuple[float, float] | None:
+        """flashinfer's time and the candidate's: the mean of the nearest measurements."""
+        if candidate not in self._curves:
+            self._curves[candidate] = [*self._sweeps(candidate, call)]
+        size = call.size._replace(capacity=0)  # at the traced lengths, not all that are possible
+        supports = (curve.support(size, captured) for curve in self._curves[candidate])
+        if (support := next(filter(None, supports), None)) is None:
+            return None
+        # Host and device overlap, so an eager call costs whichever is slower.
+        timed = [[e.device] if captured else [e.device, e.host] for e in support.evidence]
+        return (
+            fmean(max(clock.stock for clock in clocks if clock) for clocks in timed),
+            fmean(max(clock.ours for clock in clocks if clock) for clocks in timed),
+        )
+
+    def _sweeps(self, candidate: Candidate, call: Call) -> Iterator[Curve]:
+        """In apply's order: the user's before the shipped ones, and the newest first."""
+        wanted = (candidate.name, candidate.digest, candidate.config, call.form)
+        for shelf in self._shelves:
+            sweeps: dict[str, list[Evidence]] = defaultdict(list)
+            found = shelf.findings(hardware.identify(call.device).model, call.op.constants)
+            for name, each, _ in found:
+                if (name, each.digest, each.config, each.form) == wanted and each.device:
+                    sweeps[each.sweep].append(each)
+            yield from (Curve(sweeps[begun]) for begun in sorted(sweeps, reverse=True))

@@ -1,0 +1,74 @@
+"""`fib-apply tune`, from the command line."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from fib_apply.cli import main
+from tests.tracing import written
+from tests.tracing.calls import on_the_cpu_back_end
+
+APPLICATION = """
+import sys, torch, flashinfer
+x = torch.ones(2, 128, dtype=torch.bfloat16)
+for _ in range(7):
+    flashinfer.rmsnorm(x, x[0].clone())
+print("hits:", sys.modules["fib_apply"].stats()["hits"])
+"""
+
+
+@pytest.mark.slow
+@on_the_cpu_back_end
+def test_the_last_line_switches_on_what_was_promised(python, dataset_path):
+    command = ["--cpu", "--", sys.executable, "-c", f"exec({APPLICATION!r})"]
+    tuned = python("-m", "fib_apply", "tune", *command, FIB_MIN_SPEEDUP=0).stdout
+    assert "hits: 0" in tuned and "the 7 substituted calls save" in tuned
+    assert written.counts(dataset_path, "rmsnorm_h128") == [{"calls": 7}]
+
+    words = shlex.split(tuned.splitlines()[-1])
+    start = words.index("fib-apply")
+    variables = dict(word.split("=", 1) for word in words[:start])
+    assert python("-m", "fib_apply", *words[start + 1 :], **variables).stdout == "hits: 7\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("", "needs a command"),
+        ("--model config.json -- true", "needs a command"),
+        ("--seconds 0 -- true", "--seconds must be a positive"),
+        ("--seconds nan -- true", "--seconds must be a positive"),
+        ("--tp 2 -- true", "--tp needs --model"),
+        ("--model config.json --seconds 1", "--seconds needs a command"),
+        ("--model config.json --page-size 0", "--page-size must be a positive"),
+        ("--model absent.json", "absent.json is missing"),
+        ("-- true", "the command ended before any call"),
+        ("-- no-such-program", "status 127 before any call"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, complaint, capsys, dataset_path):
+    assert main(["tune", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert complaint in line
+    assert not dataset_path.exists()
+
+
+@on_the_cpu_back_end
+def test_a_config_gives_one_ranks_workloads(tmp_path, dataset_path, monkeypatch, capsys):
+    config = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64}
+    config |= {"num_attention_heads": 16, "num_key_value_heads": 2, "max_position_embeddings": 99}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("fib_apply.report.terminal.run_and_report", lambda *_, **__: True)
+    assert main(["tune", "--cpu", "--model", str(tmp_path), "--tp", "4", "--page-size", "4"]) == 0
+
+    traced = written.workloads(dataset_path)
+    ops = [workloads[0]["fib_apply"]["op"] for workloads in traced.values()]
+    assert {"rmsnorm_h256", "rmsnorm_h64", "fused_add_rmsnorm_h256"} < set(traced)
+    assert len(traced) == 7
+    (decode,) = (op for op in ops if op["kind"] == "gqa_paged_decode")
+    names = ("num_qo_heads", "num_kv_heads", "head_dim", "page_size", "window_left")
+    assert [decode[name] for name in names] == [4, 1, 64, 4, -1]
+    printed = capsys.readouterr().out
+    assert all(name in printed for name in traced) and "nothing to switch on" in printed
