@@ -10,6 +10,7 @@ from fib_apply import lazy, settings, usage
 from fib_apply.api import stats
 from fib_apply.apply import apply, disable_apply, enable_apply
 from fib_apply.patching import install, uninstall
+from fib_apply.ray_env import ray_runtime_env
 from fib_apply.tracing import disable_tracing, enable_tracing
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ __all__ = [
     "enable_apply",
     "enable_tracing",
     "install",
+    "ray_runtime_env",
     "stats",
     "uninstall",
 ]
