@@ -13,6 +13,7 @@ from fib_apply.adapters.base import Adapter, adapters
 from fib_apply.dispatch import switchboard
 from fib_apply.dispatch.site import Site
 from fib_apply.log import logger, summarise, warn_once
+from fib_apply.patching import rivals
 
 
 class Patch(NamedTuple):
@@ -46,6 +47,7 @@ def patch() -> None:
                 _partials.append((value, type(value)(wrapper, *value.args, **value.keywords)))
     _replace([(each.original, each.wrapper) for each in _patches] + _partials)
     switchboard.refresh()
+    rivals.after_bench_patches(_warn_of_overlaps)
 
 
 def restore() -> None:
@@ -59,6 +61,12 @@ def restore() -> None:
         switchboard.removed.append(site)
 
 
+def _warn_of_overlaps() -> None:
+    for target in (site.adapter.target for site in switchboard.sites):
+        if (found := _find([target])) and rivals.patcher_of(found[1]) == rivals.BENCH:
+            rivals.warn(rivals.BENCH, target, "fib_apply sees only the calls that it passes on")
+
+
 def _prepare(adapter: Adapter) -> list[Patch]:
     """All of an adapter's patches, or none."""
     found = _find([adapter.target])
@@ -66,10 +74,8 @@ def _prepare(adapter: Adapter) -> list[Patch]:
         logger.info("fib_apply: this flashinfer has no %s", adapter.target)
         return []
     owner, original = found
-    if getattr(original, "_trace_apply", False):
-        warn_once(
-            f"flashinfer's own trace_apply has patched {adapter.target}, so it is left alone."
-        )
+    if patcher := rivals.patcher_of(original):
+        rivals.warn(patcher, adapter.target, "it is left alone")
         return []
     site = Site(adapter, original)
     patches = [Patch(owner, original, site.wrapper)]
