@@ -61,6 +61,10 @@ class _Finder:
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> types.CodeType:
+        """Never from cached bytecode: only the source is checked against the solution."""
+        return self.source_to_code(self.get_data(self.path), self.path)
+
     def exec_module(self, module: types.ModuleType) -> None:
         package = self.name.partition(".")[0]
         own = _own_modules(package, Path(sys.modules[package].__path__[0]), Path(self.path))

@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import io
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from fib_apply.data import files
 from fib_apply.data.reader import find_files
 
 UNREADABLE = ""  # the key of lines that may have been evidence
-_VERSION = 1
+_VERSION = 2
 
 
 def names(folder: Path) -> dict[str, list[str]]:
@@ -59,10 +60,12 @@ def key(gpu_model: str, subject: str | Mapping[str, Any]) -> str:
 
 def _summaries(folder: Path, suffix: str, summarise: Callable[[bytes], Any]) -> dict[str, Any]:
     name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]
-    store = settings.cache_path() / "fib_apply" / f"index_{_VERSION}" / f"{name}.json"
+    store = settings.cache_path() / "fib_apply" / f"index_{_VERSION}" / f"{name}.index"
     known: dict[str, Any] = {}
     with contextlib.suppress(OSError, ValueError):
-        known = orjson.loads(store.read_bytes())
+        checksum, _, content = store.read_bytes().partition(b"\n")
+        if checksum == _checksum(content):  # damage could hide the failure that voids a pass
+            known = orjson.loads(content)
     entries = {}
     for path in find_files(folder, suffix, []):
         try:
@@ -77,8 +80,13 @@ def _summaries(folder: Path, suffix: str, summarise: Callable[[bytes], Any]) -> 
                 raise
     if entries != known:
         with contextlib.suppress(OSError, TypeError):  # then the next process reads it all again
-            files.write_atomic(store, orjson.dumps(entries))
+            content = orjson.dumps(entries)
+            files.write_atomic(store, _checksum(content) + b"\n" + content)
     return {path: summary for path, (_, summary) in entries.items()}
+
+
+def _checksum(content: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(content)
 
 
 def _name(content: bytes) -> str:
