@@ -2,12 +2,14 @@
 
 import codecs
 import hashlib
+import json
 import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 from pydantic import BaseModel
@@ -15,6 +17,7 @@ from pydantic import BaseModel
 from fib_apply.data.definition import Definition
 
 _UNSAFE_CHARACTERS = re.compile(r"^\.|[^A-Za-z0-9_.+=@-]")
+_RECORD_START = b'{"definition":"'  # of every line that `dump` makes
 _LONGEST_NAME = 200  # File systems allow 255 bytes, suffix included.
 
 
@@ -48,11 +51,29 @@ def append_lines(path: Path, lines: Iterable[bytes]) -> None:
     with open(path, "a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-            content = b"\n" + content
+            if _set_aside_torn_line(path, file):
+                size = file.seek(0, os.SEEK_END)
+            else:
+                content = b"\n" + content
         # A full disk cuts a write short, and one torn line stops flashinfer-bench from loading.
         if file.write(content) != len(content):
             file.truncate(size)
             raise OSError(f"no space to append to {path}")
+
+
+def _set_aside_torn_line(path: Path, file: BinaryIO) -> bool:
+    """A kill can end a write at any page. The stump moves to a `.torn` file, which nobody reads."""
+    file.seek(0)
+    whole, newline, last = file.read().rpartition(b"\n")
+    if not _RECORD_START.startswith(last[: len(_RECORD_START)]):
+        return False
+    try:
+        json.loads(last)
+    except ValueError:
+        write_atomic(path.with_suffix(f".{secrets.token_hex(4)}.torn"), last)
+        file.truncate(len(whole + newline))
+        return True
+    return False
 
 
 def write_atomic(path: Path, content: bytes) -> None:

@@ -29,6 +29,7 @@ from fib_apply.data.runnable import is_index
 from fib_apply.data.workload import CALL_FIELD
 from fib_apply.dispatch.shelf import Shelf
 from fib_apply.log import warn_once
+from fib_apply.tracing.ledger import Ledger
 from fib_apply.tracing.policy import WorkloadEntry
 from fib_apply.tracing.selection import Selection, on_host
 
@@ -61,6 +62,7 @@ class Collector:
         self._definition = shelf.definition(name) if selection.traces(name) else None
         self._by_key: dict[Hashable, Tally] = {}
         self._by_size: dict[bytes, Tally] = {}
+        self._ledger: Ledger | None = None
         if selection.traces(name) and not self._definition:
             warn_once(f"{shelf.root} has no definition named {name!r}, so it is not traced.")
 
@@ -140,8 +142,10 @@ class Collector:
         with files.locked(dataset.root):
             if name not in dataset.definitions or not path.exists():
                 dataset.add_definition(definition)
-            may_repeat = self._selection.configs is None and path.exists()  # else it is random
-            if not (may_repeat and uuid.encode() in path.read_bytes()):
+            self._ledger = self._ledger or Ledger(dataset.root, path)
+            if not self._ledger.has(uuid):
+                if not self._ledger.admits(entry.inputs_to_dump):
+                    return
                 inputs = {**specs}
                 if tensors := entry.inputs_to_dump:
                     blob = dataset.add_workload_blob_tensor(name, uuid, tensors, replace=True)

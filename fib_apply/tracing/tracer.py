@@ -30,7 +30,10 @@ if TYPE_CHECKING:
     from fib_apply.tracing.config import TracingConfigRegistry
 
 POLL_SECONDS = 0.01  # while a copy from the device is under way
-COUNT_SECONDS = 5.0
+COUNT_SECONDS, MOST_COUNT_SECONDS = 1.0, 5.0
+COUNTING_SHARE = 0.005  # of the interpreter's time, which the serving thread needs
+MOST_WAITING = 4096
+STALL_SECONDS = 30.0  # at exit, for a lock or a file system that does not answer
 PATIENCE_SECONDS = 5.0  # at exit, for a copy from a device that may have hung
 
 
@@ -99,7 +102,9 @@ class Tracer:
         self._waiting: deque[Sighting] = deque()
         self._written: list[Written] = []
         self._transfers: list[Transfer] = []
+        self._unwritten: dict[str, dict[str, Counter[str]]] = {}  # counts, by definition and uuid
         self._closing = False
+        self._steps = 0  # of writing, to tell a backlog from a stall
         # Set for each new workload: a worker may be terminated at any time, without exit handlers.
         self._wake = threading.Event()
         self._selection = Selection(configs, self._wake.set)
@@ -107,15 +112,21 @@ class Tracer:
         self._thread.start()
         atexit.register(self.close)
         # multiprocessing ends a forked child with os._exit, which skips atexit.
-        multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
 
     def record(self, counted: Counted, context: Any, tensors: Tensors) -> bool:
-        """Queue an adapted call. False if that must wait for a call outside graph capture."""
+        """Queue an adapted call. False if that must wait, for room or for the end of a capture."""
         call = counted.call
         assert call is not None
         with _harmless():
             if not self._selection.traces(call.op.name):
                 return True
+            if len(self._waiting) >= MOST_WAITING:
+                warn_once(
+                    "new shapes come faster than they can be written, so some are traced only "
+                    "if they recur."
+                )
+                return False
             snapshot = counted.adapter.snapshot(call, context, tensors)
             chosen = self._chosen_inputs(counted.adapter, call, context, tensors)
             chosen = {name: value for name, value in chosen.items() if name not in snapshot.indices}
@@ -124,7 +135,8 @@ class Tracer:
             elif snapshot.indices or chosen:
                 return False
             transfer = Transfer(snapshot.indices)
-            self._transfers.append(transfer)
+            if snapshot.indices:
+                self._transfers.append(transfer)
             light = Snapshot(snapshot.layout, snapshot.axes, snapshot.scalars)
             self._waiting.append(Sighting(counted, call, light, transfer, on_host(chosen)))
             self._wake.set()
@@ -153,7 +165,16 @@ class Tracer:
         if self.pid == os.getpid():
             self._closing = True
             self._wake.set()
-            self._thread.join()
+            steps = -1
+            while self._thread.is_alive() and steps != self._steps:
+                steps = self._steps
+                self._thread.join(STALL_SECONDS)
+            if self._thread.is_alive():
+                warn_once(
+                    f"{self._dataset.root} has been locked or silent for {STALL_SECONDS:g} s, so "
+                    "the latest calls may not be traced."
+                )
+            self._at_exit.cancel()
             atexit.unregister(self.close)
 
     def _chosen_inputs(
@@ -174,21 +195,23 @@ class Tracer:
         return self._selection.chosen_inputs(call.op.name, inputs)
 
     def _work(self) -> None:
-        counted_at = time.monotonic()
+        due = time.monotonic() + COUNT_SECONDS
         while not self._closing:
-            self._wake.wait(POLL_SECONDS if self._waiting else COUNT_SECONDS)
+            self._wake.wait(POLL_SECONDS if self._waiting else due - time.monotonic())
             self._wake.clear()
             with _writing.lock:
                 self._submit_arrivals()
                 self._write_workloads(flushing=False)
-                if time.monotonic() - counted_at >= COUNT_SECONDS:
+                if (now := time.monotonic()) >= due:
+                    began = time.thread_time()
                     self._write_counts()
-                    counted_at = time.monotonic()
+                    rest = (time.thread_time() - began) / COUNTING_SHARE
+                    due = now + min(max(rest, COUNT_SECONDS), MOST_COUNT_SECONDS)
         self.flush()
 
     def _submit_arrivals(self) -> bool:
         """True if none is left waiting."""
-        while self._waiting:
+        for _ in range(len(self._waiting)):  # not the later ones, or nothing might get written
             sighting = self._waiting[0]
             if not sighting.transfer.arrived:
                 return False
@@ -201,7 +224,7 @@ class Tracer:
                 axes = {**op.axes(case), **snapshot.axes}
                 self._selection.submit(op.name, axes, {**indices, **sighting.dumped}, write)
             sighting.transfer.finished = True
-        return True
+        return not self._waiting
 
     def _write_workloads(self, flushing: bool) -> None:
         for name in self._selection.names():
@@ -209,6 +232,7 @@ class Tracer:
             with _harmless():
                 entries = self._selection.take(name, flushing)
             for entry in entries:
+                self._steps += 1
                 with _harmless():
                     if not isinstance(entry, Entry) or not entry.write:
                         raise TypeError("a filter policy must return entries that it was given")
@@ -218,24 +242,28 @@ class Tracer:
         self, sighting: Sighting, indices: Mapping[str, torch.Tensor], entry: WorkloadEntry
     ) -> None:
         dumped = {name: x for name, x in entry.inputs_to_dump.items() if name not in indices}
-        workload = self._writer.add(sighting.call, sighting.snapshot, indices, dumped)
-        self._note_written(sighting.counted, *workload)
+        if workload := self._writer.add(sighting.call, sighting.snapshot, indices, dumped):
+            self._note_written(sighting.counted, *workload)
 
     def _note_written(self, tallied: Tallied, name: str, uuid: str) -> None:
         self._written.append(Written(tallied, (name, uuid)))
 
     def _write_counts(self) -> None:
-        calls: Counter[tuple[str, str]] = Counter()
-        replays: Counter[tuple[str, str]] = Counter()
         written, self._written = self._written, []
         for each in written:
             if not each.tallied.retired:
                 self._written.append(each)
             before, each.reported = each.reported, (each.tallied.calls, each.tallied.replays)
-            calls[each.workload] += each.reported[0] - before[0]
-            replays[each.workload] += each.reported[1] - before[1]
-        with _harmless():
-            self._writer.add_counts(+calls, +replays)
+            if each.reported != before:
+                name, uuid = each.workload
+                counts = self._unwritten.setdefault(name, {}).setdefault(uuid, Counter())
+                counts["calls"] += each.reported[0] - before[0]
+                counts["replays"] += each.reported[1] - before[1]
+        for name in list(self._unwritten):
+            self._steps += 1
+            with _harmless():  # what a full disk refuses is kept for the next time
+                self._writer.add_counts(name, self._unwritten[name])
+                del self._unwritten[name]
 
 
 class _Inputs(Exception):
@@ -252,8 +280,9 @@ def _harmless() -> Iterator[None]:
 
 def _warn(error: Exception, name: str = "") -> None:
     advice = " Check FIB_DATASET_PATH." if isinstance(error, OSError) else ""
+    kind = OSError if advice else type(error)  # one bad folder raises several kinds
     warn_once(
         f"a call{name and ' of '}{name} was not traced ({summarise(error)}); the application is "
         f"not affected.{advice}",
-        cause=f"tracing {name} {type(error).__name__}",
+        cause=f"tracing {name} {kind.__name__}",
     )

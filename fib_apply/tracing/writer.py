@@ -1,11 +1,8 @@
 """Writes definitions, workloads and call counts to a dataset that other processes share."""
 
-import contextlib
 import hashlib
-import re
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 
 import torch
 
@@ -23,9 +20,8 @@ from fib_apply.data import (
 )
 from fib_apply.ops.base import Op
 from fib_apply.tracing import workloads
+from fib_apply.tracing.ledger import Ledger
 from fib_apply.tracing.workloads import Origin
-
-_UUID = re.compile(rb'"uuid"\s*:\s*"([^"]+)"')
 
 
 class Writer:
@@ -33,8 +29,7 @@ class Writer:
         """`dataset` need not have been read. It gains the definitions that are used."""
         assert dataset.root is not None
         self._root, self._dataset = dataset.root, dataset
-        self._places: dict[Op, tuple[Definition, Path]] = {}
-        self._seen: dict[Path, tuple[int, set[bytes]]] = {}  # bytes read, and the uuids in them
+        self._places: dict[Op, tuple[Definition, Ledger]] = {}
 
     def add(
         self,
@@ -42,8 +37,8 @@ class Writer:
         snapshot: Snapshot,
         indices: Mapping[str, torch.Tensor],
         dumped: Mapping[str, torch.Tensor],
-    ) -> tuple[str, str]:
-        """Returns the definition's name and the workload's uuid. `dumped` is saved as it is."""
+    ) -> tuple[str, str] | None:
+        """Returns the definition's name and the workload's uuid, or None if a cap forbids it."""
         op = call.op
         case = op.case(snapshot.axes, {**indices, **snapshot.scalars})
         origin = Origin(
@@ -52,39 +47,35 @@ class Writer:
         uuid = origin.uuid(*op.size(case))
         self._root.mkdir(parents=True, exist_ok=True)
         with files.locked(self._root):
-            definition, path = self._place_of(op)
-            if uuid.encode() not in self._uuids_in(path):
+            definition, ledger = self._place_of(op)
+            if not ledger.has(uuid):
+                tensors = {**dumped, **op.index_tensors(case)}
+                if not ledger.admits(tensors):
+                    return None
                 inputs: dict[str, InputSpec] = dict.fromkeys(definition.inputs, RandomInput())
                 inputs |= {name: ScalarInput(value=x) for name, x in snapshot.scalars.items()}
-                inputs |= self._save(definition, uuid, {**dumped, **op.index_tensors(case)})
+                inputs |= self._save(definition, uuid, tensors)
                 axes = {**op.axes(case), **snapshot.axes}
                 workload = Workload(uuid=uuid, axes=axes, inputs=inputs, fib_apply=origin.field())
                 line = files.dump(Trace(definition=definition.name, workload=workload))
-                files.append_lines(path, [line])
+                files.append_lines(ledger.path, [line])
         return definition.name, uuid
 
-    def add_counts(
-        self, calls: Counter[tuple[str, str]], replays: Counter[tuple[str, str]]
-    ) -> None:
-        changed = calls + replays
-        for name in {name for name, _ in changed}:
-            path = workloads.counts_path(self._root, self._dataset.definitions[name])
-            with files.locked(self._root):
-                counts = workloads.read_counts(path)
-                for key in changed:
-                    if key[0] == name:
-                        before = Counter(counts.get(key[1], {}))
-                        counts[key[1]] = before + Counter(calls=calls[key], replays=replays[key])
-                workloads.write_counts(path, counts)
+    def add_counts(self, name: str, added: Mapping[str, Counter[str]]) -> None:
+        """`added` is by workload uuid."""
+        path = workloads.counts_path(self._root, self._dataset.definitions[name])
+        with files.locked(self._root):
+            counts = workloads.read_counts(path)
+            for uuid, more in added.items():
+                counts[uuid] = Counter(counts.get(uuid, {})) + more
+            workloads.write_counts(path, counts)
 
-    def _place_of(self, op: Op) -> tuple[Definition, Path]:
-        """Its definition, and the file of its workloads."""
+    def _place_of(self, op: Op) -> tuple[Definition, Ledger]:
         # Somebody may have deleted the dataset while the application runs.
-        if op not in self._places or not self._places[op][1].exists():
+        if op not in self._places or not self._places[op][1].path.exists():
             definition = ensure_definition(self._dataset, op)
             path = files.record_path(self._root, "workloads", op.op_type, definition.name, ".jsonl")
-            self._places[op] = definition, path
-            self._seen.pop(path, None)
+            self._places[op] = definition, Ledger(self._root, path)
         return self._places[op]
 
     def _save(
@@ -97,14 +88,6 @@ class Writer:
             definition.name, uuid, tensors, replace=True
         )
         return {name: SafetensorsInput(path=relative, tensor_key=name) for name in tensors}
-
-    def _uuids_in(self, path: Path) -> set[bytes]:
-        read, uuids = self._seen.get(path, (0, set()))
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-            file.seek(read)
-            uuids.update(_UUID.findall(file.read()))
-            self._seen[path] = (file.tell(), uuids)
-        return uuids
 
 
 def ensure_definition(dataset: TraceSet, op: Op) -> Definition:

@@ -1,0 +1,77 @@
+"""Tracing stops growing at its caps, and says so once."""
+
+import pytest
+import torch
+
+import fib_apply
+from fib_apply.data import TraceSet, files
+from fib_apply.tracing import TracingConfig, tracer
+from tests.bench import datasets
+from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
+from tests.tracing.written import counts, workloads
+
+pytestmark = on_the_cpu_back_end
+
+
+def test_the_cap_on_workloads_spans_runs_and_spares_known_shapes(
+    flashinfer, dataset_path, caplog, monkeypatch
+):
+    monkeypatch.setenv("FIB_MAX_WORKLOADS", " 3 ")
+    for sizes in ((1, 2), (3, 4, 5, 1)):
+        with fib_apply.enable_tracing():
+            for rows in sizes:
+                flashinfer.rmsnorm(*norm_inputs(rows))
+            flashinfer.rmsnorm(*norm_inputs(width=64))
+    (message,) = caplog.messages
+    assert "rmsnorm_h128 has reached FIB_MAX_WORKLOADS=3" in message
+    assert counts(dataset_path, "rmsnorm_h128") == [{"calls": 2}, {"calls": 1}, {"calls": 1}]
+    assert counts(dataset_path, "rmsnorm_h64") == [{"calls": 2}]
+
+
+def test_the_cap_on_workloads_holds_for_apply(dataset_path, caplog, monkeypatch):
+    gemm = datasets.gemm()
+    TraceSet.from_path(dataset_path).add_definition(gemm)
+    monkeypatch.setenv("FIB_MAX_WORKLOADS", "2")
+    with fib_apply.enable_tracing():
+        for rows in range(1, 6):
+            inputs = torch.ones(rows, 64).bfloat16(), torch.ones(48, 64).bfloat16()
+            fib_apply.apply(gemm.name, inputs, fallback=lambda a, b: a @ b.T)
+    assert len(workloads(dataset_path)[gemm.name]) == 2 and len(caplog.messages) == 1
+
+
+def test_the_cap_on_blobs(flashinfer, dataset_path, caplog, monkeypatch):
+    monkeypatch.setenv("FIB_MAX_BLOB_MIB", "1")
+    for rows in range(1500, 1504):  # 0.37 MiB each
+        with fib_apply.enable_tracing(None, TracingConfig(input_dump_policy="dump_all")):
+            flashinfer.rmsnorm(*norm_inputs(rows))
+    (message,) = caplog.messages
+    assert "FIB_MAX_BLOB_MIB=1" in message
+    assert len(workloads(dataset_path)["rmsnorm_h128"]) == 2
+    assert len([*dataset_path.rglob("*.safetensors")]) == 2
+
+
+@pytest.mark.parametrize("value", ["many", "-1"])
+def test_a_cap_that_is_no_number_is_named(flashinfer, dataset_path, caplog, monkeypatch, value):
+    monkeypatch.setenv("FIB_MAX_WORKLOADS", value)
+    with fib_apply.enable_tracing():
+        flashinfer.rmsnorm(*norm_inputs())
+    (message,) = caplog.messages
+    assert repr(value) in message and workloads(dataset_path)
+
+
+def test_a_full_queue_puts_shapes_off_until_they_recur(
+    flashinfer, dataset_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(tracer, "MOST_WAITING", 4)
+    dataset_path.mkdir()
+    with fib_apply.enable_tracing() as tracing:
+        with files.locked(dataset_path):
+            for rows in range(1, 21):
+                flashinfer.rmsnorm(*norm_inputs(rows))
+        tracing.flush()
+        assert 4 <= len(workloads(dataset_path)["rmsnorm_h128"]) <= 8  # the queue, and one batch
+        for rows in range(1, 21):
+            flashinfer.rmsnorm(*norm_inputs(rows))
+            tracing.flush()
+    assert counts(dataset_path, "rmsnorm_h128") == [{"calls": 2}] * 20
+    assert len(caplog.messages) == 1
