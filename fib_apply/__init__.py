@@ -4,9 +4,10 @@ Importing this package patches flashinfer, now or when it is imported. The patch
 until FIB_ENABLE_TRACING=1, FIB_ENABLE_APPLY=1 or the functions below switch them on.
 """
 
+import logging
 from typing import TYPE_CHECKING
 
-from fib_apply import lazy, settings, usage
+from fib_apply import lazy, log, settings, usage
 from fib_apply.api import stats
 from fib_apply.apply import apply, disable_apply, enable_apply
 from fib_apply.patching import install, uninstall
@@ -79,6 +80,12 @@ __getattr__, __dir__ = lazy.exports(
     [f"{__name__}.{name}" for name in ("data", "apply", "tracing", "agents", "bench")],
 )
 
+if _level := settings.log_level():
+    log.show(_level)
+    if _level <= logging.INFO:
+        from fib_apply.report import tally as _tally
+
+        _tally.report_at_exit()
 for _toggle, _enable in ((settings.APPLY, enable_apply), (settings.TRACING, enable_tracing)):
     if settings.toggle(_toggle):
         _enable()

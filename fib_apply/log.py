@@ -6,6 +6,21 @@ logger = logging.getLogger("fib_apply")
 _reported: set[str] = set()
 
 
+class _LastResort(logging.Handler):
+    """As logging's own, which serves until the application has a handler, but for all levels."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        heard = logger.handlers != [self] or (logger.propagate and logging.root.handlers)
+        if not heard and logging.lastResort:
+            logging.lastResort.handle(record)
+
+
+def show(level: int) -> None:
+    """Have messages of `level` appear once, whether or not the application configures logging."""
+    logger.setLevel(level)
+    logger.addHandler(_LastResort())
+
+
 def warn_once(message: str, cause: str | None = None) -> None:
     """Log `message` unless its `cause` (by default the message itself) was reported before."""
     cause = cause or message

@@ -1,5 +1,7 @@
 """The environment variables that configure the package."""
 
+import fnmatch
+import logging
 import math
 import os
 from pathlib import Path
@@ -9,6 +11,8 @@ from fib_apply.log import warn_once
 APPLY = "FIB_ENABLE_APPLY"
 TRACING = "FIB_ENABLE_TRACING"
 SAMPLING = "FIB_APPLY_SAMPLING"
+INCLUDE, EXCLUDE = "FIB_INCLUDE", "FIB_EXCLUDE"
+LOG_LEVEL = "FIB_LOG_LEVEL"
 DEFAULT_MIN_SPEEDUP = 1.02
 SHIPPED_DATASET = Path(__file__).parent / "dataset"
 
@@ -42,6 +46,33 @@ def min_speedup() -> float:
         f"FIB_MIN_SPEEDUP={text!r} is not a ratio such as 1.05, so {DEFAULT_MIN_SPEEDUP} is used."
     )
     return DEFAULT_MIN_SPEEDUP
+
+
+def log_level() -> int | None:
+    """None leaves the level to the application."""
+    text = os.environ.get(LOG_LEVEL, "").strip()
+    level = logging.getLevelName(text.upper())
+    if isinstance(level, int):
+        return level
+    if text:
+        warn_once(f"{LOG_LEVEL}={text!r} is ignored. Use debug, info, warning or error.")
+    return None
+
+
+def patterns(name: str) -> list[str]:
+    return os.environ.get(name, "").replace(",", " ").lower().split()
+
+
+def why_left_out(*names: str) -> str:
+    """Given the names of a solution and of its definition. Empty if apply may use it."""
+    wanted, unwanted = patterns(INCLUDE), patterns(EXCLUDE)
+
+    def matches(pattern: str) -> bool:
+        return any(fnmatch.fnmatchcase(name.lower(), pattern) for name in names)
+
+    if any(map(matches, unwanted)):
+        return f"matches {EXCLUDE}"
+    return f"does not match {INCLUDE}" if wanted and not any(map(matches, wanted)) else ""
 
 
 def _folder(given: "str | os.PathLike[str]", default: str) -> Path:

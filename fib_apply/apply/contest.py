@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fib_apply import builders
+from fib_apply import builders, settings
 from fib_apply.apply.config import ApplyConfig
 from fib_apply.data import Definition, Solution
 from fib_apply.data.runnable import is_index
@@ -14,6 +14,7 @@ from fib_apply.dispatch import ranges
 from fib_apply.dispatch.evidence import REFERENCE, Evidence, Finding, definition_digest
 from fib_apply.dispatch.route import switched_off
 from fib_apply.dispatch.shelf import Shelf
+from fib_apply.dispatch.table import why_stale
 
 Point = tuple[int, ...]
 # The benchmark drops the pages that a call does not use, so their number says nothing.
@@ -26,6 +27,7 @@ class Entrant:
     digest: str
     op: Mapping[str, Any]
     measured: dict[Point, list[Evidence]]
+    left_out: str  # why the settings bar it, if they do
 
     @property
     def everything(self) -> list[Evidence]:
@@ -54,7 +56,7 @@ class Contest:
         self, definition: Definition, shelf: Shelf, gpu_model: str, config: ApplyConfig
     ) -> None:
         self._config = config
-        self._axes = [axis for axis in definition.var_axes if axis not in _UNMEASURED_AXES]
+        self.axes = [axis for axis in definition.var_axes if axis not in _UNMEASURED_AXES]
         # A graph may be replayed with other indices, and so with any smaller problem.
         self._indexed = any(is_index(name, spec) for name, spec in definition.inputs.items())
         digest, by_solution = definition_digest(definition), defaultdict(list)
@@ -62,19 +64,40 @@ class Contest:
             if finding.evidence.definition == digest:
                 by_solution[finding.solution].append(finding)
         self.entrants = []
+        self.barred: dict[str, str] = {}  # why each other measured solution is no entrant
         for name, findings in by_solution.items():
-            if solution := shelf.solution(name):
-                digest = solution.digest
-                if current := _latest(f for f in findings if f.evidence.digest == digest):
-                    op = current[0].evidence.op
-                    self.entrants.append(Entrant(solution, digest, op, self._by_point(current)))
+            solution = shelf.solution(name)
+            digest = solution.digest if solution else ""
+            unchanged = [each for each in findings if each.evidence.digest == digest]
+            if solution and (current := _latest(unchanged)):
+                op, measured = current[0].evidence.op, self._by_point(current)
+                left_out = settings.why_left_out(definition.name, name)
+                self.entrants.append(Entrant(solution, digest, op, measured, left_out))
+            else:
+                stale = why_stale((unchanged or findings)[0].evidence.digest, digest)
+                self.barred[name] = stale or ranges.FAILED.objection
+
+    def weigh(
+        self, axes: Mapping[str, int], captured: bool, margin: float
+    ) -> dict[Entrant, ranges.Verdict]:
+        point = tuple(axes[axis] for axis in self.axes)
+        verdicts = {}
+        for each in self.entrants:
+            if each.left_out:
+                verdicts[each] = ranges.Verdict(objection=each.left_out)
+            elif not (support := each.support(point, captured and self._indexed)):
+                verdicts[each] = ranges.UNMEASURED
+            elif each.digest in switched_off:
+                verdicts[each] = ranges.SWITCHED_OFF
+            else:
+                verdicts[each] = ranges.judge(support, captured, margin)
+        return verdicts
 
     def choose(self, axes: Mapping[str, int], captured: bool, margin: float) -> Entrant | None:
-        point = tuple(axes[axis] for axis in self._axes)
-        up_to = captured and self._indexed
-        supports = {each: found for each in self.entrants if (found := each.support(point, up_to))}
-        if supports or self._config.on_miss_policy != "use_def_best":
-            return _fastest(supports, captured, margin)
+        verdicts = self.weigh(axes, captured, margin)
+        covered = any(v != ranges.UNMEASURED for each, v in verdicts.items() if not each.left_out)
+        if covered or self._config.on_miss_policy != "use_def_best":
+            return ranges.fastest(verdicts)
         for entrant in self.winners(margin):
             if all(
                 each.device and (each.capturable or not captured) for each in entrant.everything
@@ -87,6 +110,7 @@ class Contest:
         results = (
             (point, entrant, each)
             for entrant in self.entrants
+            if not entrant.left_out
             for point, cell in entrant.measured.items()
             for each in cell
         )
@@ -98,8 +122,8 @@ class Contest:
             axes = trace["workload"]["axes"]
             if not self._config.admits(trace["evaluation"].get("correctness")):
                 evidence.device = evidence.host = None
-            if all(axis in axes for axis in self._axes):
-                measured[tuple(axes[axis] for axis in self._axes)].append(evidence)
+            if all(axis in axes for axis in self.axes):
+                measured[tuple(axes[axis] for axis in self.axes)].append(evidence)
         return dict(measured)
 
 
@@ -113,18 +137,6 @@ def _latest(findings: Iterable[Finding]) -> list[Finding]:
         if evidence.form != REFERENCE and not evidence.device:
             failed_in = evidence.sweep
     return [finding for finding in latest.values() if finding.evidence.sweep > failed_in]
-
-
-def _fastest(
-    supports: Mapping[Entrant, ranges.Support], captured: bool, margin: float
-) -> Entrant | None:
-    ratios = {
-        entrant: ratio
-        for entrant, support in supports.items()
-        if entrant.digest not in switched_off
-        and (ratio := ranges.speedup(support, captured, margin)) is not None
-    }
-    return max(ratios, key=ratios.__getitem__, default=None)
 
 
 def _within(smaller: Point, larger: Point) -> bool:

@@ -21,6 +21,19 @@ class Support(NamedTuple):
     whole_range: bool  # the lengths are unknown, so these span all that are possible
 
 
+class Verdict(NamedTuple):
+    """The expected ratio against flashinfer, or else why a solution may not serve."""
+
+    ratio: float | None = None
+    objection: str = ""
+
+
+UNMEASURED = Verdict(objection="not measured around this size")
+FAILED = Verdict(objection="failed its checks")
+SWITCHED_OFF = Verdict(objection="failed in this process")
+_CLOCKS = ("GPU time", "host time")
+
+
 class Curve:
     def __init__(self, measurements: Iterable[Evidence]) -> None:
         self._rows: dict[int, dict[int, list[Evidence]]] = {}
@@ -28,6 +41,11 @@ class Curve:
         for each in measurements:
             self.capturable &= each.capturable
             self._rows.setdefault(each.rows, {}).setdefault(each.length, []).append(each)
+
+    @property
+    def points(self) -> list[tuple[int, int]]:
+        """The measured rows and lengths."""
+        return [(rows, length) for rows, row in self._rows.items() for length in row]
 
     def support(self, size: Size, captured: bool) -> Support | None:
         """The nearest measurements on each side of `size`. None if it lies beyond them."""
@@ -56,14 +74,18 @@ class Curve:
 
 
 def speedup(support: Support, captured: bool, margin: float, toll: float = 0.0) -> float | None:
-    """The expected ratio against flashinfer, or None if the evidence forbids substituting.
+    """The expected ratio against flashinfer, or None if the evidence forbids substituting."""
+    return judge(support, captured, margin, toll).ratio
 
-    `toll` is host time, in microseconds, that serving would add to what was measured.
-    """
+
+def judge(support: Support, captured: bool, margin: float, toll: float = 0.0) -> Verdict:
+    """`toll` is host time, in microseconds, that serving would add to what was measured."""
     timed: list[Sequence[Clock]] = []
     for each in support.evidence:
-        if not (each.device and each.host) or (captured and not each.capturable):
-            return None
+        if not (each.device and each.host):
+            return FAILED
+        if captured and not each.capturable:
+            return Verdict(objection="cannot be captured")
         host = each.host.model_copy(update={"ours": each.host.ours + toll}) if toll else each.host
         timed.append((each.device,) if captured else (each.device, host))
     # An eager call costs whichever clock is slower, as host and device overlap.
@@ -71,26 +93,35 @@ def speedup(support: Support, captured: bool, margin: float, toll: float = 0.0) 
         max(clock.stock for clock in clocks) / max(clock.ours for clock in clocks)
         for clocks in timed
     )
-    if margin < 1:  # the user has asked for a slower solution
-        accepted = all(clock.ratio >= margin for clocks in timed for clock in clocks)
-    else:
+    for clocks in timed:
+        for name, clock in zip(_CLOCKS, clocks, strict=False):
+            # Below 1, the user has asked for a slower solution.
+            if clock.ratio < margin if margin < 1 else clock.loses:
+                return Verdict(objection=f"loses on {name}")
+    if margin >= 1:
         wins = [any(clock.wins(margin) for clock in clocks) for clocks in timed]
-        enough = (any(wins) and expected >= margin) if support.whole_range else all(wins)
-        accepted = enough and not any(clock.loses for clocks in timed for clock in clocks)
-    return expected if accepted else None
+        if not ((any(wins) and expected >= margin) if support.whole_range else all(wins)):
+            return Verdict(objection="no win beyond the noise and FIB_MIN_SPEEDUP")
+    return Verdict(expected)
+
+
+def fastest(verdicts: Mapping[T, Verdict]) -> T | None:
+    """Of the rivals that may serve. The first wins a tie."""
+    ratios = {rival: ratio for rival, (ratio, _) in verdicts.items() if ratio is not None}
+    return max(ratios, key=ratios.__getitem__, default=None)
 
 
 def winners(results: Iterable[tuple[Hashable, T, Evidence]], margin: float) -> list[T]:
     """From sizes, rivals and measurements: those that win eagerly, at the most sizes first."""
-    fastest: dict[Hashable, tuple[float, T, Evidence]] = {}
+    leaders: dict[Hashable, tuple[float, T, Evidence]] = {}
     for size, rival, each in results:
         if each.device and each.host:
             ratio = max(each.device.stock, each.host.stock) / max(each.device.ours, each.host.ours)
-            if size not in fastest or ratio > fastest[size][0]:
-                fastest[size] = ratio, rival, each
+            if size not in leaders or ratio > leaders[size][0]:
+                leaders[size] = ratio, rival, each
     wins = Counter(
         rival
-        for _, rival, each in fastest.values()
+        for _, rival, each in leaders.values()
         if speedup(Support([each], False), False, margin)
     )
     return [rival for rival, _ in wins.most_common()]

@@ -3,8 +3,9 @@
 import functools
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 
@@ -16,42 +17,56 @@ from fib_apply.dispatch.candidate import Candidate, Choice
 from fib_apply.dispatch.evidence import Evidence, Finding, installed_versions
 from fib_apply.dispatch.route import switched_off
 from fib_apply.dispatch.shelf import Shelf
-from fib_apply.log import summarise, warn_once
+from fib_apply.log import logger, summarise, warn_once
 from fib_apply.ops.base import Op
 from fib_apply.ops.sizes import Size
 
 Sweep = list[tuple[Candidate, ranges.Curve]]  # the configurations of one solution
 # Paid by each call whose eager and captured solutions differ. Measured beside an H100.
 CAPTURE_CHECK_MICROSECONDS = 0.8
+SUPERSEDED = ranges.Verdict(objection="a newer run of its solution decides")
+Verdicts = dict[Candidate, ranges.Verdict]
+
+
+class Lineup(NamedTuple):
+    """All that was measured for one form of an op."""
+
+    sweeps: list[Sweep]
+    winners: list[Candidate]  # those of the most sizes first
+    barred: Verdicts  # the rest, which may serve at no size
 
 
 class Table:
     """Reads an op's evidence once for each GPU model, on first need."""
 
     def __init__(
-        self, dataset: Shelf | Path, margin: float, configs: ApplyConfigRegistry | None = None
+        self,
+        dataset: Shelf | Path,
+        margin: float,
+        configs: ApplyConfigRegistry | None = None,
+        shipped: Shelf | None = None,
     ) -> None:
         self._own = dataset if isinstance(dataset, Shelf) else Shelf.of(dataset)
         self._shelves = [self._own]
         if self._own.root != settings.SHIPPED_DATASET:
-            self._shelves.append(Shelf.of(settings.SHIPPED_DATASET))
+            self._shelves.append(shipped or Shelf.of(settings.SHIPPED_DATASET))
         self.margin, self._configs = margin, configs or get_default_registry()
         self._findings = functools.cache(self._read_findings)
-        self._sweeps = functools.cache(self._gather_sweeps)
+        self.lineup = functools.cache(self._line_up)
         self._solution = functools.cache(self._own.solution)
 
     def choose(self, call: Call) -> Choice:
         config, gpu = self._configs.get(call.op.name), hardware.identify(call.device)
         if config is None:
             return Choice()
-        if call.op.draws and not settings.toggle(settings.SAMPLING):
+        if _withheld(call.op):
             warn_once(
                 "token draws run unchanged, since a substitute gives other tokens for the same "
                 f"seed. Set {settings.SAMPLING}=1 to allow that."
             )
             return Choice()
         form = call.form._replace(flags=tuple(call.form.flags))
-        sweeps, winners = self._sweeps(gpu.model, call.op, form)
+        sweeps, winners, _ = self.lineup(gpu.model, call.op, form)
         if not sweeps:
             warn_once(
                 f"there is no evidence for {call.op.name} on {gpu.name} with flashinfer "
@@ -60,14 +75,15 @@ class Table:
                 f"fib-apply run --local {shlex.quote(str(self._own.root or 'DATASET'))}",
                 cause="no evidence",
             )
-        captured = best(sweeps, call.size, True, self.margin)
-        choice = Choice(best(sweeps, call.size, False, self.margin, captured), captured)
+        choice = Choice(*map(ranges.fastest, weigh_modes(sweeps, call.size, self.margin)))
         if config.on_miss_policy == "use_def_best":
             eager, captured = (
                 chosen or _beyond_evidence(sweeps, winners, call.size, mode)
                 for chosen, mode in zip(choice, (False, True), strict=True)
             )
-            return Choice(eager, captured)
+            choice = Choice(eager, captured)
+        names = (each.name if each else "flashinfer" for each in choice)
+        logger.debug("fib_apply: %s at %s: %s, or %s if captured", call.op.name, call.size, *names)
         return choice
 
     def _read_findings(self, gpu_model: str, op: Op) -> list[Finding]:
@@ -82,10 +98,7 @@ class Table:
                 findings += sorted(found, key=lambda each: each.evidence.sweep, reverse=True)
         return findings
 
-    def _gather_sweeps(
-        self, gpu_model: str, op: Op, form: Form
-    ) -> tuple[list[Sweep], list[Candidate]]:
-        """Also returns the winners, those of the most sizes first."""
+    def _line_up(self, gpu_model: str, op: Op, form: Form) -> Lineup:
         limits = self._configs.get(op.name)
         assert limits is not None
         sweeps: dict[tuple[str, str, str], dict[bytes, list[Evidence]]] = defaultdict(dict)
@@ -96,29 +109,33 @@ class Table:
                 configs = sweeps[name, evidence.digest, evidence.sweep]
                 config = orjson.dumps(evidence.config, option=orjson.OPT_SORT_KEYS)
                 configs.setdefault(config, []).append(evidence)
-        gathered, failed = [], set()
+        gathered, failed, barred = [], set(), {}
         latest: dict[tuple[str, int, int], list[tuple[Candidate, Evidence]]] = {}
         for (name, digest, _), configs in sweeps.items():
-            if digest != self._digest(name):
-                continue
+            solution = None if _shipped(name) else self._solution(name)
+            stale = why_stale(digest, self._digest(name))
+            names = (op.name, name, *([solution.definition] if solution else []))
+            objection = stale or _withheld(op) or settings.why_left_out(*names)
             sweep, cells = [], defaultdict(list)
             for config, measured in configs.items():
-                if not all(each.device for each in measured):
+                strided = any(each.strided_cache for each in measured)
+                candidate = Candidate(name, digest, measured[0].config, solution, strided)
+                if not stale and not all(each.device for each in measured):
                     failed.add((digest, config))  # which also voids its older passes
-                if (digest, config) not in failed:
-                    strided = any(each.strided_cache for each in measured)
-                    solution = None if _shipped(name) else self._solution(name)
-                    candidate = Candidate(name, digest, measured[0].config, solution, strided)
-                    sweep.append((candidate, ranges.Curve(measured)))
-                    for each in measured:
-                        cells[name, each.rows, each.length].append((candidate, each))
-            gathered.append(sweep)
+                if objection or (digest, config) in failed:
+                    barred[candidate] = ranges.Verdict(None, objection or ranges.FAILED.objection)
+                    continue
+                sweep.append((candidate, ranges.Curve(measured)))
+                for each in measured:
+                    cells[name, each.rows, each.length].append((candidate, each))
+            if not stale:
+                gathered.append(sweep)
             for key, cell in cells.items():
                 latest.setdefault(key, cell)
         results = ((key[1:], *pair) for key, cell in latest.items() for pair in cell)
         winners = ranges.winners(results, self.margin)
         limits.build_ahead([each.solution for each in winners if each.solution])
-        return gathered, winners
+        return Lineup(gathered, winners, barred)
 
     def _digest(self, name: str) -> str | None:
         if _shipped(name):
@@ -129,33 +146,54 @@ class Table:
         return solution.digest if solution else None
 
 
-def best(
+def best(sweeps: Sequence[Sweep], size: Size, captured: bool, margin: float) -> Candidate | None:
+    """The fastest candidate allowed at `size`."""
+    return ranges.fastest(_weigh(sweeps, size, captured, margin))
+
+
+def weigh_modes(sweeps: Sequence[Sweep], size: Size, margin: float) -> tuple[Verdicts, Verdicts]:
+    """On each candidate at `size`: for eager calls, and for captured ones."""
+    captured = _weigh(sweeps, size, True, margin)
+    return _weigh(sweeps, size, False, margin, ranges.fastest(captured)), captured
+
+
+def why_stale(measured: str, current: str | None) -> str:
+    """From a solution's digests. Empty if its evidence stands."""
+    if measured == current:
+        return ""
+    return "has changed since it was measured" if current else "is no longer in the dataset"
+
+
+def _weigh(
     sweeps: Sequence[Sweep],
     size: Size,
     captured: bool,
     margin: float,
     under_capture: Candidate | None = None,
-) -> Candidate | None:
-    """The fastest candidate allowed at `size`. A solution's newest sweep to cover it decides."""
-    decided: set[str] = set()
-    allowed = []
+) -> Verdicts:
+    """A solution's newest sweep to cover `size` decides."""
+    deciding: dict[str, Sweep] = {}
+    verdicts = {}
     for sweep in sweeps:
-        covered = list(_covering(sweep, size, captured, decided))
-        for candidate, support in covered:
-            decided.add(candidate.name)
-            toll = 0.0 if under_capture in (None, candidate) else CAPTURE_CHECK_MICROSECONDS
-            ratio = ranges.speedup(support, captured, margin, toll)
-            if ratio is not None and candidate.digest not in switched_off:
-                allowed.append((ratio, candidate))
-    return max(allowed, key=lambda pair: pair[0])[1] if allowed else None
+        for candidate, curve in sweep:
+            if deciding.get(candidate.name, sweep) is not sweep:
+                verdicts[candidate] = SUPERSEDED
+            elif support := curve.support(size, captured):
+                deciding[candidate.name] = sweep
+                toll = 0.0 if under_capture in (None, candidate) else CAPTURE_CHECK_MICROSECONDS
+                verdicts[candidate] = (
+                    ranges.SWITCHED_OFF
+                    if candidate.digest in switched_off
+                    else ranges.judge(support, captured, margin, toll)
+                )
+            else:
+                verdicts[candidate] = ranges.UNMEASURED
+    return verdicts
 
 
-def _covering(
-    sweep: Sweep, size: Size, captured: bool, decided: set[str]
-) -> Iterable[tuple[Candidate, ranges.Support]]:
-    for candidate, curve in sweep:
-        if candidate.name not in decided and (support := curve.support(size, captured)):
-            yield candidate, support
+def _withheld(op: Op) -> str:
+    allowed = not op.draws or settings.toggle(settings.SAMPLING)
+    return "" if allowed else f"token draws need {settings.SAMPLING}=1"
 
 
 def _beyond_evidence(
