@@ -1,0 +1,54 @@
+"""Describe this machine, the dataset and the evidence, and name the next command.
+
+It needs no GPU, flashinfer or Triton. Nothing in a dataset is executed.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fib_apply import settings
+from fib_apply.cli import _datasets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _datasets.add_local(parser, repeatable=False)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def main(options: argparse.Namespace) -> int:
+    from fib_apply.report.checkup import checkup
+    from fib_apply.report.survey import Survey
+
+    facts = checkup(Survey(settings.dataset_path(options.local)))
+    if options.json:
+        print(json.dumps(facts, indent=2))
+    else:
+        for heading, text in _rows(facts):
+            if text:
+                print(f"{heading:12}{text}")
+    return 0
+
+
+def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    from fib_apply.report.survey import in_words
+
+    gpu, dataset, evidence = facts["gpu"], facts["dataset"], facts["evidence"]
+    count = f"{gpu['count']} x" if gpu["count"] else "none, so"
+    yield "GPU", f"{count} {gpu['name']}, model {gpu['model']}"
+    yield "Versions", ", ".join(map(" ".join, facts["versions"].items()))
+    yield from facts["unusable"].items()
+    yield "Settings", " ".join(map("=".join, facts["settings"].items()))
+    for state in ("adapted", "missing", "unpatched"):
+        yield state.title(), ", ".join(n for n, each in facts["adapters"].items() if each == state)
+    counts = in_words({kind: dataset[kind] for kind in ("definitions", "workloads", "solutions")})
+    yield "Dataset", f"{dataset['path']}: {counts if dataset['exists'] else 'no such folder yet'}"
+    if dataset["problems"]:
+        yield "", f"faulty records: {dataset['problems']}, which `fib-apply validate` lists"
+    yield "Evidence", f"in the dataset: {in_words(evidence['dataset'])}"
+    yield "", f"shipped: {in_words(evidence['shipped'])}"
+    yield "Winning", ", ".join(evidence["winning"]) or "none"
+    yield "Unmeasured", ", ".join(evidence["unmeasured"])
+    yield "Next", f"{facts['next']['why']}:"
+    yield "", facts["next"]["command"]

@@ -1,0 +1,228 @@
+"""Puts to apply's own table and contest every size at which their answer can change."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fib_apply import ops, settings
+from fib_apply.adapters.base import Form
+from fib_apply.apply.config import ApplyConfig, ApplyConfigRegistry
+from fib_apply.apply.contest import Contest
+from fib_apply.dispatch import ranges, table
+from fib_apply.dispatch.candidate import Candidate
+from fib_apply.dispatch.evidence import REFERENCE, Finding, version_key
+from fib_apply.dispatch.shelf import Shelf
+from fib_apply.errors import UserError
+from fib_apply.ops.base import Op
+from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
+from fib_apply.report.survey import Record, Survey
+
+MODES = ("eager", "captured")
+SLOWER = "wins, but by less"
+Span = tuple[int, int]  # inclusive
+Verdicts = dict[str, ranges.Verdict]  # by the rivals' labels
+_NO_BUILDS = ApplyConfig(aot_ratio=0)  # building would execute the dataset's code
+
+
+class Range(NamedTuple):
+    """Sizes that get one answer."""
+
+    mode: str
+    sizes: Mapping[str, Span]
+    chosen: str | None
+    ratios: list[float]  # those expected of the chosen one
+    passed_over: Mapping[str, list[str]]  # each other rival's reasons, anywhere in the range
+
+
+class Section(NamedTuple):
+    call: str
+    ranges: list[Range]
+    configs: Mapping[str, Mapping[str, int]]  # by label
+
+
+class Explainer:
+    def __init__(self, survey: Survey, capacity: int, gpu_model: str | None = None) -> None:
+        """With `gpu_model`, it answers for the machine that last measured on such a GPU."""
+        self._survey, self._capacity, self.margin = survey, capacity, settings.min_speedup()
+        self.gpu_model, self.libs = gpu_model or survey.gpu.model, {}
+        self._shelf, shipped = Shelf.of(survey.root), Shelf.of(settings.SHIPPED_DATASET)
+        if gpu_model:
+            self.libs = _latest_libs(survey, gpu_model)
+            self._shelf = _Elsewhere(self._shelf, survey.own_records, self.libs)
+            shipped = _Elsewhere(shipped, survey.shipped_records, self.libs)
+        self._adapting = bool(gpu_model) or "flashinfer" not in survey.unusable
+        configs = ApplyConfigRegistry(default=_NO_BUILDS)
+        self._table = table.Table(self._shelf, self.margin, configs, shipped)
+
+    def sections(self, name: str) -> Iterator[Section]:
+        """For each way of calling a definition that has evidence for this GPU and its versions."""
+        measured: dict[tuple[Op, Form], None] = {}
+        for _, _, evidence in self._survey.by_definition.get(name, ()):
+            if evidence and evidence.gpu == self.gpu_model and evidence.form != REFERENCE:
+                try:
+                    measured[ops.from_constants(evidence.op), evidence.form] = None
+                except (LookupError, TypeError):
+                    continue  # an op of another release, which no call here can be
+        for op, form in measured if self._adapting else ():
+            lineup = self._table.lineup(self.gpu_model, op, form)
+            if lineup.sweeps or lineup.barred:
+                yield self._adapted(form, lineup)
+        if definition := self._shelf.definition(name):
+            contest = Contest(definition, self._shelf, self.gpu_model, _NO_BUILDS)
+            if contest.entrants or contest.barred:
+                yield self._applied(contest)
+
+    def _adapted(self, form: Form, lineup: table.Lineup) -> Section:
+        curves = dict(pair for sweep in lineup.sweeps for pair in sweep)
+        labels = _labels([*curves, *lineup.barred])
+        points = {point for curve in curves.values() for point in curve.points}
+        longest = max((length for _, length in points), default=1)
+        lengths = [1 << power for power in range(longest.bit_length())]
+        graph = "graph" in form.flags
+
+        def weigh(mode: int, rows: int, length: int) -> Verdicts:
+            size = Size(rows, length, self._capacity if graph or length == UNKNOWN_LENGTH else 0)
+            weighed = table.weigh_modes(lineup.sweeps, size, self.margin)[mode]
+            verdicts: Verdicts = {}
+            # A configuration may be in several sweeps. The one that covers this size speaks for it.
+            for candidate, verdict in sorted(
+                (weighed | lineup.barred).items(), key=lambda pair: _silent(pair, lineup)
+            ):
+                verdicts.setdefault(labels[candidate], verdict)
+            return verdicts
+
+        rows, found = _spans({rows for rows, _ in points}), []
+        for mode in range(len(MODES)):
+            if not points:
+                found.append(_range(mode, {}, [weigh(mode, 1, 1)]))
+                continue
+            if not (graph and mode):  # a graph is replayed with other lengths
+                found += _ranges(mode, "rows", rows, lengths if longest > 1 else [], weigh)
+            if longest > 1:
+                found += _ranges(mode, "rows", rows, [UNKNOWN_LENGTH], weigh)
+        call = ", ".join(filter(None, [form.adapter, *form.flags, form.backend]))
+        return Section(call, found, {label: c.config for c, label in labels.items() if c.config})
+
+    def _applied(self, contest: Contest) -> Section:
+        barred = {name: ranges.Verdict(None, why) for name, why in contest.barred.items()}
+        points = sorted({point for each in contest.entrants for point in each.measured})
+
+        def weigh(mode: int, *point: int) -> Verdicts:
+            axes = dict(zip(contest.axes, point, strict=False))
+            weighed = contest.weigh(axes, bool(mode), self.margin)
+            return {each.solution.name: verdict for each, verdict in weighed.items()} | barred
+
+        found = []
+        for mode in range(len(MODES)):
+            if not points:
+                found.append(_range(mode, {}, [weigh(mode, *[1] * len(contest.axes))]))
+            elif len(contest.axes) == 1:
+                found += _ranges(mode, contest.axes[0], _spans(n for (n,) in points), [], weigh)
+            else:  # several axes have no order in which to make ranges
+                for point in points:
+                    sizes = {axis: (n, n) for axis, n in zip(contest.axes, point, strict=True)}
+                    found.append(_range(mode, sizes, [weigh(mode, *point)]))
+        return Section("@apply", found, {})
+
+
+def _silent(pair: tuple[Candidate, ranges.Verdict], lineup: table.Lineup) -> tuple[bool, bool]:
+    candidate, verdict = pair
+    return candidate in lineup.barred, verdict in (ranges.UNMEASURED, table.SUPERSEDED)
+
+
+def _labels(candidates: Sequence[Candidate]) -> dict[Candidate, str]:
+    """A solution's name, and a number if it has several configurations."""
+    configs: dict[str, list[Mapping[str, int]]] = {}
+    for each in candidates:
+        if each.config not in configs.setdefault(each.name, []):
+            configs[each.name].append(each.config)
+    return {
+        each: f"{each.name}#{known.index(each.config) + 1}" if len(known) > 1 else each.name
+        for each in candidates
+        for known in [configs[each.name]]
+    }
+
+
+def _spans(measured: Iterable[int]) -> list[Span]:
+    """Each measured size, and each gap between two. All of a gap rests on the same evidence."""
+    sizes = sorted(set(measured))
+    gaps = [(low + 1, high - 1) for low, high in itertools.pairwise(sizes) if high > low + 1]
+    return sorted([(size, size) for size in sizes] + gaps)
+
+
+def _ranges(
+    mode: int, axis: str, spans: list[Span], lengths: list[int], weigh: Callable[..., Verdicts]
+) -> Iterator[Range]:
+    """Joins the neighbouring spans that choose alike at all lengths, and then their lengths."""
+    grid = {span: {n: weigh(mode, span[0], n) for n in lengths or [1]} for span in spans}
+    choices = {span: {n: ranges.fastest(v) for n, v in row.items()} for span, row in grid.items()}
+    for chosen, alike in itertools.groupby(spans, choices.__getitem__):
+        band = list(alike)
+        for _, same in itertools.groupby(chosen, chosen.__getitem__):
+            run = list(same)
+            sizes = {axis: (band[0][0], band[-1][1])}
+            sizes |= {"length": (run[0], run[-1])} if lengths else {}
+            yield _range(mode, sizes, [grid[span][n] for span in band for n in run])
+
+
+def _range(mode: int, sizes: Mapping[str, Span], cells: Sequence[Verdicts]) -> Range:
+    chosen = ranges.fastest(cells[0])
+    ratios = [ratio for cell in cells if chosen and (ratio := cell[chosen].ratio)]
+    passed_over = {
+        rival: list(dict.fromkeys(cell[rival].objection or SLOWER for cell in cells))
+        for rival in sorted(cells[0])
+        if rival != chosen
+    }
+    return Range(MODES[mode], sizes, chosen, ratios, passed_over)
+
+
+def _libs(record: Record) -> dict[str, str]:
+    assert record.trace.evaluation
+    return version_key(record.trace.evaluation.environment.libs)
+
+
+def _latest_libs(survey: Survey, gpu_model: str) -> dict[str, str]:
+    records = [(r.evidence, r) for r in survey.own_records + survey.shipped_records if r.evidence]
+    dated = [
+        ((evidence.form != REFERENCE, evidence.sweep), record)  # only those name flashinfer's
+        for evidence, record in records
+        if evidence.gpu == gpu_model
+    ]
+    if not dated:
+        known = ", ".join(sorted({evidence.gpu for evidence, _ in records})) or "none"
+        raise UserError(f"there is no evidence from a {gpu_model!r}. Measured GPUs: {known}.")
+    if "triton" in survey.unusable:
+        raise UserError(f"--gpu must read the kernels, and Triton: {survey.unusable['triton']}")
+    return _libs(max(dated, key=lambda pair: pair[0])[1])
+
+
+class _Elsewhere(Shelf):
+    """A shelf as a process with other versions of the libraries finds it."""
+
+    def __init__(self, shelf: Shelf, records: list[Record], libs: Mapping[str, str]) -> None:
+        self.root, self._shelf, self._records, self._libs = shelf.root, shelf, records, libs
+
+    def findings(self, gpu_model: str, subject: str | Mapping[str, Any]) -> list[Finding]:
+        found, for_apply = [], isinstance(subject, str)
+        ignored = {"flashinfer": ""} if for_apply else {}
+        for record in self._records:
+            trace, _, evidence = record
+            if not evidence or subject not in (trace.definition, evidence.op):
+                continue
+            if evidence.gpu == gpu_model and _libs(record) | ignored == {**self._libs, **ignored}:
+                if not trace.is_successful() or (evidence.loosened and not for_apply):
+                    evidence = evidence.model_copy(update={"device": None, "host": None})
+                found.append(Finding(trace.solution or "", evidence, trace.model_dump()))
+        return found
+
+    def definition(self, name: str) -> Any:
+        return self._shelf.definition(name)
+
+    def solution(self, name: str) -> Any:
+        return self._shelf.solution(name)
+
+    def _imported(self) -> int:
+        return self._shelf._imported()
+
+    def _lines(self, key: str) -> Iterator[tuple[str, int, bytes]]:
+        return self._shelf._lines(key)

@@ -1,0 +1,157 @@
+"""`fib-apply explain`."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from fib_apply import hardware, ops, settings
+from fib_apply.adapters.base import Call, Form
+from fib_apply.cli import main
+from fib_apply.data import Definition, TraceSet
+from fib_apply.dispatch import evidence
+from fib_apply.dispatch.table import Table
+from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size, power_above
+from fib_apply.report.explanation import Explainer
+from fib_apply.report.survey import Survey
+from tests.records import SCALE, imported, marked, measured, solution, store
+
+H100 = hardware.Gpu("sm90", 132, 80, 32)
+NORM = ops.from_constants({"kind": "rmsnorm", "dtype": "bfloat16", "hidden_size": 128, "eps": 1e-6})
+NORM_DEFINITION = Definition.model_validate(NORM.definition())
+
+
+@pytest.fixture
+def explain(capsys):
+    def run(*arguments):
+        assert main(["explain", *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def nothing_shipped(monkeypatch, tmp_path):
+    monkeypatch.setattr(settings, "SHIPPED_DATASET", tmp_path / "shipped")
+
+
+def clock(ratio):
+    return {"stock": 10 * ratio, "ours": 10, "spread": [0, 0]}
+
+
+def test_each_rival_of_an_adapted_call_gets_its_reason(
+    explain, flashinfer, dataset_path, nothing_shipped, monkeypatch, tmp_path
+):
+    witness = tmp_path / "executed"
+    rivals = {
+        "best": {"device": clock(3), "host": clock(3)},
+        "second": {},
+        "heavy": {"device": clock(4), "host": clock(0.5)},
+        "slow": {"device": clock(0.5)},
+        "level": {"device": clock(1), "host": clock(1.09)},
+        "waiting": {"capturable": False},
+        "wrong": {"ratio": None},
+        "edited": {"digest": "0"},
+        "suspect": {},
+    }
+    solutions, traces = [], []
+    for name, facts in rivals.items():
+        each = solution(name, f"open({str(witness)!r}, 'w')  # {name}", NORM_DEFINITION)
+        facts |= {"op": NORM.constants, "form": ["rmsnorm", [], "cuda"]}
+        facts |= {"definition": NORM_DEFINITION, "libs": evidence.installed_versions()}
+        for rows in (2, 8, 32) if name == "second" else (2, 8):
+            traces.append(measured(each, {"batch_size": rows}, rows=rows, **facts))
+        solutions.append(each)
+    store(dataset_path, solutions, traces, NORM_DEFINITION)
+    monkeypatch.setenv("FIB_EXCLUDE", "sus*")
+    text = explain("rmsnorm_h128")
+    assert (
+        """
+rmsnorm_h128 (rmsnorm, cuda)
+  eager, rows 2-8: best (2.78x)
+      not edited: has changed since it was measured
+      not heavy: loses on host time
+      not level: no win beyond the noise and FIB_MIN_SPEEDUP
+      not second, waiting: wins, but by less
+      not slow: loses on GPU time
+      not suspect: matches FIB_EXCLUDE
+      not wrong: failed its checks
+  eager, rows 9-32: second (2.00x)
+      not best, heavy, level, slow, waiting: not measured around this size
+"""  # best is 30 µs against 10, and 0.8 for differing from the captured choice
+        in text
+    )
+    captured = text.partition("captured, rows 2-8: heavy (4.00x)")[2].partition("rows 9-32")[0]
+    assert "not waiting: cannot be captured" in captured
+    assert "rmsnorm_h128 (@apply)\n  eager, batch_size 2-8: best (3.00x)" in text
+    assert not witness.exists()
+
+
+def test_a_definition_without_an_adapter(explain, dataset_path, nothing_shipped, monkeypatch):
+    first, second = marked(1), marked(2)
+    traces = [measured(first, rows, ratio) for rows, ratio in ((2, 2), (4, 1.5), (16, 0.5))]
+    traces += [measured(second, 2, 9, gpu="other"), imported(measured(second, 2, 9))]
+    store(dataset_path, [first, second], traces)
+    text = explain()
+    assert "eager, rows 2-4: adds_1 (1.50-2.00x)\n  eager, rows 5-16: unchanged\n" in text
+    assert "not adds_1: loses on GPU time" in text
+    assert "Traces that do not count: 1 stale: another GPU; 1 imported" in text
+    assert "eager, rows 2: adds_2 (9.00x)" in explain(SCALE.name, "--gpu", "Other")
+    monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")
+    assert "eager, rows 2-16: adds_1 (0.50-2.00x)" in explain()
+
+
+def test_evidence_from_elsewhere_leads_to_both_next_commands(explain, dataset_path):
+    store(dataset_path, [marked(1)], [measured(marked(1), 2, gpu="other")])
+    text = explain(SCALE.name)
+    assert "scale_w4: no current evidence" in text
+    assert f"fib-apply run --resume --local {dataset_path}\n" in text
+    assert text.endswith("fib-apply explain --gpu other\n")
+
+
+def test_the_manuals_example_is_true(explain, dataset_path):
+    page = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text("utf-8")
+    command, output = re.search(r"`fib-apply explain (.*)`:\n\n```text\n([^`]*)", page).groups()
+    assert output in explain(*command.split())
+    assert not dataset_path.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["rmsnorm_h409"], "Did you mean rmsnorm_h4096"),
+        (["--gpu", "h100"], "Measured GPUs: sm90-132cu-80gib"),
+        (["--capacity", "0"], "must be positive"),
+        (["--local", "absent"], "is not a dataset"),
+    ],
+)
+def test_a_mistake_gets_one_line(capsys, arguments, message):
+    assert main(["explain", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_it_agrees_with_apply_on_all_of_the_shipped_evidence(dataset_path, monkeypatch):
+    monkeypatch.setenv("FIB_APPLY_SAMPLING", "1")
+    capacity, shipped = power_above(100_000), TraceSet.from_path(settings.SHIPPED_DATASET)
+    explainer = Explainer(Survey(dataset_path), capacity, H100.model)
+    explained = {name: list(explainer.sections(name)) for name in shipped.traces}
+    # From here on, this process is the machine that measured.
+    monkeypatch.setattr(hardware, "identify", lambda _: H100)
+    libs = shipped.traces["rmsnorm_h4096"][0].evaluation.environment.libs
+    monkeypatch.setattr(evidence, "installed_versions", lambda: libs)
+    table, answers = Table(dataset_path, 1.02), set()
+    for name, sections in explained.items():
+        facts = [trace.evaluation.fib_apply for trace in shipped.traces[name]]
+        op = ops.from_constants(facts[0]["op"])
+        forms = dict.fromkeys(Form(a, tuple(b), c) for a, b, c in (f["form"] for f in facts))
+        for form, section in zip(forms, sections, strict=True):
+            for each in section.ranges:
+                rows, lengths = each.sizes["rows"], each.sizes.get("length", (1, 1))
+                for n, length in zip(rows, lengths[::-1], strict=True):
+                    unseen = "graph" in form.flags or length == UNKNOWN_LENGTH
+                    call = Call(op, form, Size(n, length, capacity * unseen), 0)
+                    chosen = getattr(table.choose(call), each.mode)
+                    assert (chosen and chosen.config) == section.configs.get(each.chosen)
+                    answers.add(each.chosen)
+    assert None in answers and len(answers) > 10
