@@ -112,7 +112,7 @@ def test_evidence_is_found_by_content_however_its_file_was_saved(dataset_path, c
 def test_a_damaged_or_unwritable_cache_costs_only_time(dataset_path, tmp_path):
     store(dataset_path, [FIRST], [measured(FIRST, 2)])
     assert marks(2) == [1]
-    stored = list((tmp_path / "cache").rglob("*.json"))
+    stored = list((tmp_path / "cache").rglob("*.index"))
     assert stored
     for path in stored:
         os.truncate(path, 9)
