@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import fib_apply
 from fib_apply import builders
@@ -16,11 +17,13 @@ from fib_apply.data import TraceSet, files
 from fib_apply.dispatch.evidence import installed_versions, toolchain_versions
 from fib_apply.kernels.catalog import kernels
 from fib_apply.tracing import tracer
+from tests.attention import Problem, assert_output
 from tests.builders.solutions import NORM, returning, solution
 from tests.dispatch.counting import counted
 from tests.dispatch.measured import Dataset
 from tests.ops import exact
 from tests.reliability.processes import in_child
+from tests.substitution import substituting
 from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
 from tests.tracing.written import counts, workloads
 
@@ -198,6 +201,18 @@ def test_a_solution_that_cannot_finish(serve, dataset_path, caplog, expression):
         assert "hits" not in serve(2, 2, 3)
     (message,) = caplog.messages
     assert "solution bad" in message
+
+
+def test_a_workspace_without_room_for_our_scratch_costs_only_its_wrapper(flashinfer, caplog):
+    problem = Problem((33, 1, 16))
+    cramped = flashinfer.BatchDecodeWithPagedKVCacheWrapper(torch.zeros(64, dtype=torch.uint8))
+    with substituting() as tally:
+        for wrapper in (cramped, problem.wrapper(), cramped):
+            assert_output(
+                problem.planned(wrapper).run(problem.q, problem.cache), problem.exact()[0]
+            )
+    assert tally.hits == 1 and sum(tally.declined.values()) == 2 and not caplog.messages
+    assert all("workspace" in reason for reason in tally.declined)
 
 
 def test_a_torn_solution_is_not_applied(serve, dataset_path, caplog):
