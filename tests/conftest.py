@@ -45,6 +45,18 @@ def _forget_failures():
     route.switched_off.clear()
 
 
+@pytest.fixture(autouse=True)
+def _switch_off_afterwards():
+    """Commands leave apply switched on, since their process is about to end."""
+    from fib_apply.dispatch import switchboard
+
+    before = len(switchboard.choosers)
+    yield
+    if switchboard.choosers[before:]:
+        del switchboard.choosers[before:]
+        switchboard.refresh()
+
+
 @pytest.fixture
 def flashinfer():
     import flashinfer

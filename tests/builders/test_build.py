@@ -96,7 +96,7 @@ def test_an_entry_point_in_a_folder():
 
 
 def test_a_damaged_cache_is_written_again():
-    mine = returning("cached", "x + 1")
+    mine = returning("cached", "x + 1  # a source that this process has not built")
     path = settings.cache_path() / "fib_apply" / f"fib_solution_{mine.digest[:24]}" / "main.py"
     path.parent.mkdir(parents=True)
     path.write_text("def run(x, weight): return x")
