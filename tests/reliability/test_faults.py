@@ -70,7 +70,8 @@ def test_a_read_only_dataset_is_applied_but_not_traced(serve, caplog):
         if os.geteuid() == 0:  # whom permissions do not stop
             os.setuid(NOBODY)
         with fib_apply.enable_apply(root), fib_apply.enable_tracing(root):
-            return serve(2, 3, 4), caplog.messages
+            calls = serve(2, 3, 4)
+        return calls, caplog.messages  # only now has the writer thread finished
 
     with tempfile.TemporaryDirectory() as folder:
         root = with_a_winner(Path(folder)).root
