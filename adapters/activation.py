@@ -29,6 +29,7 @@ class _Gated(Adapter):
     """A call's details are the shape of its output."""
 
     op_class: ClassVar[type[Activation]]
+    stateless = True
 
     @staticmethod
     def read(input: Tensor, out: Tensor | None) -> Reading:

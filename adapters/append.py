@@ -40,6 +40,7 @@ class Append(Adapter):
     name = "append_paged_kv_cache"
     target = f"flashinfer.page:{name}"
     op_class = AppendPagedKV
+    stateless = True
 
     @staticmethod
     def read(
@@ -102,8 +103,9 @@ class Append(Adapter):
     def with_kernel(self, call: Call, bind: BindKernel, table: Tensors, tensors: Tensors) -> Serve:
         _check_table(call, table)
         keys, values, requests, positions, *cache = tensors
-        operands = (keys, values, cache[0], cache[-1], requests, positions, *table[:2])
-        launch = bind(operands, paged_cache.strides(cache, call.details.layout))
+        operands = (keys, values, cache[0], cache[-1], requests, positions, *table)
+        strides, tokens = paged_cache.strides(cache, call.details.layout), call.size.rows
+        in_general, one_each = bind(operands, strides), bind(operands, strides, one_each=True)
         guards: Any = torch._C._dynamo.guards
         # All but their lengths, in half the time that Python would take.
         as_before = guards.TensorGuards(
@@ -119,9 +121,12 @@ class Append(Adapter):
             *cache: Tensor,
         ) -> None:
             indices, indptr, last = table
-            if not as_before(indices, indptr, last) or indptr.numel() != last.numel() + 1:
+            if not as_before(indices, indptr, last):
                 _check_table(call, table)
-            launch(keys, values, cache[0], cache[-1], requests, positions, indices, indptr)
+            if indptr.numel() != (batch := last.numel()) + 1:
+                _check_table(call, table)
+            launch = one_each if batch == tokens else in_general
+            launch(keys, values, cache[0], cache[-1], requests, positions, indices, indptr, last)
 
         return serve
 

@@ -87,6 +87,11 @@ class Adapter(ABC):
     # Parameters that do not change the result. Any other that `read` lacks must be at its default.
     ignored: ClassVar[Sequence[str]] = ("enable_pdl",)
     writes: ClassVar[Sequence[str]] = ("out", "lse")  # the parameters that a call writes to
+    # Whether `read` looks at nothing but its arguments, and of a tensor at no more than a guard
+    # holds. Then a call like an earlier one is not read. The context must be None or a tuple.
+    stateless: ClassVar[bool] = False
+    # The one exception: it says that flashinfer itself is calling, which `read` declines.
+    called_by_stock: Callable[[], bool] | None = None
     read: Callable[..., Reading]
 
     def observers(self) -> Sequence[Observer]:

@@ -32,6 +32,7 @@ class Layer(Adapter):
     name = "layernorm"
     target = "flashinfer.norm:layernorm"
     op_class = LayerNorm
+    stateless = True
 
     @staticmethod
     def read(input: Tensor, gemma: Tensor, beta: Tensor, eps: float) -> Reading:

@@ -36,6 +36,7 @@ class _Norm(Adapter):
     op_class: ClassVar[type[RMSNorm]]
     # The tensors that `read` returns. Those that the definition has bear its names.
     tensor_names: ClassVar[tuple[str, ...]]
+    stateless = True
 
     def takes_heads(self) -> bool:
         return False

@@ -70,11 +70,17 @@ class Route:
         if not any(self.choice):
             return MISSED
         capturing = hardware.capturing(call.device)
-        variant = next((each for each in self.variants if each[0](*tensors)), None)
+        variant = self._variant(tensors)
         if variant is None:
             require(not capturing, "first seen under graph capture")
             variant = self._prepare(call, context, tensors)
         return variant[1 + capturing](context, *tensors)
+
+    def settled(self, tensors: Tensors) -> Variant | None:
+        """The variant for these tensors, if nothing is left to do but count and serve them."""
+        if self.record or self.remembering or self.sampler:
+            return None
+        return self._variant(tensors)
 
     def trace(self, context: Any, tensors: Tensors) -> None:
         if self.record is None:
@@ -97,6 +103,9 @@ class Route:
             return False
         _switch_off(self.call, candidate, error)
         return True
+
+    def _variant(self, tensors: Tensors) -> Variant | None:
+        return next((each for each in self.variants if each[0](*tensors)), None)
 
     def _check(self, call: Call, tensors: Tensors) -> None:
         _require_plain(tensors)

@@ -13,13 +13,17 @@ from fib_apply.adapters.base import Adapter, Call, Observer, Tensors
 from fib_apply.dispatch import custom_ops, switchboard
 from fib_apply.dispatch.binding import binder, parameters_of, with_defaults_of
 from fib_apply.dispatch.candidate import Choice
+from fib_apply.dispatch.repeats import UNLIKE, Repeats
 from fib_apply.dispatch.route import MISSED, Record, Route, switched_off
 from fib_apply.dispatch.verifying import Due, Sampler, report, verify
 from fib_apply.errors import Declined, DrawFailed
 from fib_apply.log import summarise, warn_once
 
 MOST_ROUTES = 8192
+# A route's second call gets it a repeat. If another has taken its place, it asks again this often.
+REPEAT_PERIOD = 256
 Choose = Callable[[Call], Choice]
+_is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 
 
 class Site:
@@ -33,6 +37,7 @@ class Site:
         self.record: Record | None = None
         self._sampler: Sampler | None = None
         self.routes: dict[Hashable, Route] = {}
+        self.repeats = Repeats(_is_capturing, self.recover, adapter.fallback(original))
         self._hits = self._misses = 0
         self._declines: Counter[str] = Counter()
         self.wrapper = self._wrap()
@@ -64,6 +69,7 @@ class Site:
         for route in list(self.routes.values()):
             route.retired = True
         self.routes.clear()
+        self.repeats.by_size.clear()
 
     def _wrap(self) -> Callable[..., Any]:
         original, find = self.original, self.routes.get
@@ -71,7 +77,8 @@ class Site:
         read = with_defaults_of(original, self.adapter.read) or self.read
         # Other tracers, such as torch.export's, pass fake tensors, and those are declined.
         is_compiling = torch.compiler.is_dynamo_compiling
-        is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+        is_capturing, stateless = _is_capturing, self.adapter.stateless
+        repeats, expect = self.repeats.by_size, self.repeats.expect
 
         # A plain closure: wrapt's FunctionWrapper breaks torch.compile on flashinfer's ROCm port.
         @functools.wraps(original)
@@ -81,6 +88,13 @@ class Site:
                 return original(*args, **kwargs)
             if is_compiling():
                 return self.compiled(*args, **kwargs)
+            if repeats:
+                try:
+                    repeat = repeats.get((args[0] if args else next(iter(kwargs.values()))).nbytes)
+                except Exception:
+                    repeat = None
+                if repeat and (result := repeat(args, kwargs)) is not UNLIKE:
+                    return result
             route = None
             try:
                 try:
@@ -91,6 +105,8 @@ class Site:
                 route = find(key) or self._open(key)
                 route.calls += 1
                 if route.live:
+                    if stateless and route.calls % REPEAT_PERIOD == 2:
+                        expect(route, args, kwargs, (key, context, tensors))
                     for guard, eager, captured in () if route.remembering else route.variants:
                         if guard(*tensors):
                             serve = eager if eager is captured or not is_capturing() else captured

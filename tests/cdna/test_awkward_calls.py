@@ -146,6 +146,8 @@ def test_default_append_from_a_fused_projection_to_a_stacked_cache(device):
     keys, values, requests, positions, k, v, indices, indptr = inputs.values()
     cache = torch.stack([k, v], 1)
     page, v_offset, token, head, _ = cache.stride()
-    tensors = (*far_apart(keys, values), cache, cache, requests.long(), positions, indices, indptr)
-    run_default(device, append, op, tensors, (page, token, head, v_offset))
+    tensors = (*far_apart(keys, values), cache, cache, requests.long(), positions)
+    run_default(
+        device, append, op, (*tensors, indices, indptr, indptr), (page, token, head, v_offset)
+    )
     assert cache.equal(torch.stack(op.reference(inputs), 1))
