@@ -43,6 +43,7 @@ from fib_apply.ops.sizes import Case, Size
 class _Rope(Adapter):
     op_class: ClassVar[type[Rope]]
     in_place: ClassVar[bool]
+    stateless = True
 
     def describe(self, key: Any) -> Call:
         q, k, dtype, device, rotary_dim, interleave, *spectrum = key
@@ -80,11 +81,12 @@ class _Rope(Adapter):
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
         op: Rope = call.details
-        outputs = tensors[:2] if self.in_place else [torch.empty_like(x) for x in tensors[:2]]
+        heads = _by_head(op, tensors)
+        outputs = heads if self.in_place else [torch.empty_like(x) for x in tensors[:2]]
         # Where the kernel's cache, positions and offsets are. It ignores those that the op lacks.
         cache, positions = (2, 3) if isinstance(op, CachedRope) else (0, 2)
         angles = tensors[cache], tensors[positions], tensors[-1]
-        launch = bind((*_by_head(op, tensors), *outputs, *angles), self.in_place)
+        launch = bind((*heads, *outputs, *angles), self.in_place)
         new_q, new_k = map(allocator, outputs)
 
         def overwrite(_: None, *given: Tensor) -> None:

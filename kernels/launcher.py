@@ -83,7 +83,7 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
     # Written out, since loops and argument lists would cost a fifth of the whole launch.
     lines = [
         f"def launch({', '.join(tensors)}{', supply=usual' * varying}):",
-        *(f"{p} = {tensor}.data_ptr()" for p, tensor in zip(pointers, tensors, strict=True)),
+        *(f"{pointer} = {_address(n, examples)}" for n, pointer in enumerate(pointers)),
         f"if ({' | '.join(pointers[:specialised])}) % {ALIGNMENT}: raise unaligned()",
         f"stream = stream_of({driver.get_current_device()})",
         *[f"{', '.join(supplied)}, = supply()"] * varying,
@@ -99,6 +99,13 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
     exec("\n    ".join(lines), scope)
     launch: Launcher = scope["launch"]
     return launch
+
+
+def _address(n: int, examples: Sequence[torch.Tensor]) -> str:
+    """An operand that is given twice, as in place, is asked for its address once."""
+    first = next(at for at, each in enumerate(examples) if each is examples[n])
+    reuse = f"pointer{first} if tensor{n} is tensor{first} else " if first < n else ""
+    return f"{reuse}tensor{n}.data_ptr()"
 
 
 def _load(step: Launch, examples: Sequence[torch.Tensor]) -> Any:

@@ -1,4 +1,8 @@
-"""Rotary embedding. A program finds one token's angles, and turns some heads of its q or its k."""
+"""Rotary embedding. A program finds one token's angles, and turns some heads of its q or its k.
+
+With `together` it turns some of both, one after the other. That suits many tokens, whose time is
+otherwise that of starting so many programs.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -126,10 +130,10 @@ def _rope(  # type: ignore[no-untyped-def]
     RAGGED: tl.constexpr,
     NVIDIA: tl.constexpr,
     PDL: tl.constexpr,
+    TILES: tl.constexpr,
+    FIRST_K_TILE: tl.constexpr,
 ):
-    q_tiles: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
-    tiles: tl.constexpr = q_tiles + (K_HEADS + HEADS - 1) // HEADS
-    token, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    token, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     pairs = tl.arange(0, PAIRS)[None, :]
     if PDL:
         tl.extra.cuda.gdc_wait()
@@ -147,13 +151,14 @@ def _rope(  # type: ignore[no-untyped-def]
         cos = tl.load(angles, pairs < ROTARY // 2)
         sin = tl.load(angles + ROTARY // 2, pairs < ROTARY // 2)
     row = token.to(tl.int64)
-    if tile < q_tiles:
+    if tile * HEADS < Q_HEADS:
         head = (tile * HEADS + tl.arange(0, HEADS))[:, None]
         source = q + row * q_stride * VECTOR + head * Q_HEAD_STRIDE
         out, live = q_out + row * (Q_HEADS * DIM), head < held * Q_HEADS
         _turn(source, out, head, live, cos, sin, DIM, ROTARY, INTERLEAVE, IN_PLACE, PDL)
-    else:
-        head = ((tile - q_tiles) * HEADS + tl.arange(0, HEADS))[:, None]
+    tile -= FIRST_K_TILE
+    if (tile >= 0) & (tile * HEADS < K_HEADS):
+        head = (tile * HEADS + tl.arange(0, HEADS))[:, None]
         source = k + row * k_stride * VECTOR + head * K_HEAD_STRIDE
         out, live = k_out + row * (K_HEADS * DIM), head < held * K_HEADS
         _turn(source, out, head, live, cos, sin, DIM, ROTARY, INTERLEAVE, IN_PLACE, PDL)
@@ -173,6 +178,9 @@ def launches(
     pairs = triton.next_power_of_2(op.rotary_dim // 2)
     # No less than a load for each lane: lanes that shared one would race, in place.
     heads = max(config["num_warps"] * gpu.lanes * config["vectors"] * VECTOR.value // pairs, 1)
+    q_tiles, k_tiles = triton.cdiv(op.num_qo_heads, heads), triton.cdiv(op.num_kv_heads, heads)
+    first_k_tile = 0 if config.get("together") else q_tiles
+    tiles = max(q_tiles, first_k_tile + k_tiles)
     constants = {
         "Q_HEADS": op.num_qo_heads,
         "K_HEADS": op.num_kv_heads,
@@ -189,12 +197,13 @@ def launches(
         "RAGGED": isinstance(op, RaggedRope),
         "NVIDIA": gpu.arch.startswith("sm"),
         "PDL": config.get("pdl", 0),
+        "TILES": tiles,
+        "FIRST_K_TILE": first_k_tile,
     }
     spectrum = (0.0, 0.0, 0.0, 0.0)
     if isinstance(op, ComputedRope):
         spectrum = (1 / op.rope_theta, 1 / op.rope_scale, *op.ramp)
     scalars = (*(x.stride(0) // VECTOR.value for x in (q, k)), len(offsets), *spectrum)
-    tiles = triton.cdiv(op.num_qo_heads, heads) + triton.cdiv(op.num_kv_heads, heads)
     return [Launch(_rope, (len(q) * tiles, 1, 1), tensors, 5, scalars, constants, config)]
 
 
