@@ -1,4 +1,4 @@
-"""Softmax, and the filters that renormalise or mask a row.
+"""Softmax, and the filters that renormalise or mask a row's top k.
 
 Each of a row's programs finds the cut and the scale for itself, which is quicker than waiting for
 one of them, and then writes its share. They all write the same list of groups.
@@ -26,7 +26,7 @@ from fib_apply.kernels.row_summary import (
     threshold,
     value_of,
 )
-from fib_apply.ops.sampling import OF_SUM, Filter
+from fib_apply.ops.sampling import Filter
 
 OPS = (Filter,)
 PARTS = (row_summary, row_cut)
@@ -53,8 +53,6 @@ def _filter(  # type: ignore[no-untyped-def]
     ROW_K: tl.constexpr,
     ROW_P: tl.constexpr,
     SOFTMAX: tl.constexpr,
-    TOP_P: tl.constexpr,
-    P_OF_SUM: tl.constexpr,
     CHUNK: tl.constexpr,
 ):
     number = tl.program_id(1).to(tl.int64)
@@ -73,15 +71,13 @@ def _filter(  # type: ignore[no-untyped-def]
     else:
         k, p = limits(threshold(ks, k, number, ROW_K, tl.int32), p, VOCAB)
         floor, mass = lowest_key(LOGITS), tl.sum(sums)
-        if (k != ALL) | (p < INF):
-            if P_OF_SUM:
-                p *= mass
+        if k != ALL:
             listed = scratch + 2 * GROUPS
-            floor, guess = bound(maxima, sums, top, k, p, SLOTS, WIDTH, LOGITS, TOP_P)
+            floor, guess = bound(maxima, sums, top, k, p, SLOTS, WIDTH, LOGITS, False)
             count = list_groups(listed, maxima, floor)
             held, their_tokens = tile_at(x, listed, count, 0, VOCAB, SLOTS, WIDTH)
             row = (x, listed, count, top, held, their_tokens)
-            floor = narrow(row, floor, guess, k, p, VOCAB, LOGITS, TOP_P)[0]
+            floor = narrow(row, floor, guess, k, p, VOCAB, LOGITS, False)[0]
             if not LOGITS:
                 mass = tally(row, floor, ALL, VOCAB, LOGITS, False)[1]
         factor = 1 / tl.maximum(mass, 1e-8)
@@ -98,7 +94,7 @@ def _filter(  # type: ignore[no-untyped-def]
 
 
 def supports(op: Filter) -> bool:
-    return op.vocab_size <= row_summary.LARGEST_VOCABULARY
+    return "top_p" not in op.thresholds and op.vocab_size <= row_summary.LARGEST_VOCABULARY
 
 
 def launches(
@@ -110,12 +106,7 @@ def launches(
 ) -> list[Launch]:
     """For the operands of `row_summary.operands`."""
     chunk = LANE_ELEMENTS * gpu.lanes * config["num_warps"]
-    constants = {
-        "SOFTMAX": op.function == "softmax",
-        "TOP_P": "top_p" in op.thresholds,
-        "P_OF_SUM": op.rule == OF_SUM,
-        "CHUNK": chunk,
-    }
+    constants = {"SOFTMAX": op.function == "softmax", "CHUNK": chunk}
     splits = row_summary.splits_of(config, gpu, len(tensors[0]), triton.cdiv(op.vocab_size, chunk))
     return row_summary.after_summary(op, config, tensors, scalars, _filter, splits, constants)
 

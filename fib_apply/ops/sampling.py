@@ -193,6 +193,7 @@ class Filter(Sampling):
             (cls("float32", "softmax", 5000), Case(2)),
             (cls("bfloat16", "top_k_mask_logits", 3001, SAME_DTYPE, "top_k"), Case(3)),
             (cls("float32", "top_p_renorm_probs", 2400, OF_SUM), Case(1)),
+            (cls("float32", "top_p_renorm_probs", 4200, "", "top_p"), Case(2)),
         ]
 
     @property

@@ -105,9 +105,9 @@ def trials_for(arch):
 
 
 def is_usual(trial):
-    """The default configuration, on the first sample of its kernel's first and last ops."""
-    kinds = trial.kernel.module.OPS
-    firsts = [kind.samples()[0] for kind in (kinds[0], kinds[-1])]
+    """The default configuration, on the kernel's first sample of its first and last ops."""
+    kernel, kinds = trial.kernel, trial.kernel.module.OPS
+    firsts = [next(p for p in kinds[n].samples() if kernel.serves(p[0])) for n in (0, -1)]
     return trial.number == 0 and (trial.op, trial.case) in firsts
 
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from fib_apply.hardware import Gpu
-from fib_apply.kernels import row_filter, token_draw
+from fib_apply.kernels import nucleus, row_summary, token_draw
+from fib_apply.kernels.catalog import kernels
 from fib_apply.ops.sampling import EXACT_K, JOINT, OF_SUM, SAME_DTYPE, TOP_K_FIRST, Draw, Filter
 from tests.kernels.sampling_problems import (
     BOTH,
@@ -30,10 +31,11 @@ from tests.tracing.calls import on_the_cpu_back_end
 pytestmark = [on_the_cpu_back_end, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 CONFIG = {"tile_elements": 8192, "summary_warps": 4, "num_warps": 4, "programs_per_unit": 1}
+CONFIG |= {"weighing_warps": 4, "loads": 1}
 
 
 def solve(op, inputs, units=1):
-    module = token_draw if op.draws else row_filter
+    (module,) = (kernel.module for kernel in kernels().values() if kernel.serves(op))
     steps, (out,) = module.from_inputs(op, CONFIG, Gpu("cpu", units, 0, 32), inputs)
     steps[0].tensors[1].fill_(-1)
     for step in steps:
@@ -109,6 +111,8 @@ FILTERS = {
     "top-p": problem(Filter, "top_p_renorm_probs", top_p=[1e-3, 0.9, 1.0]),
     "top-p, flat": problem(Filter, "top_p_renorm_probs", OF_SUM, top_p=0.7, spread=1),
     "top-p, ties": problem(Filter, "top_p_renorm_probs", ties=True, top_p=0.5),
+    "top-p, all equal": problem(Filter, "top_p_renorm_probs", top_p=0.5, spread=0, size=4096),
+    "top-p, 16 bits": problem(Filter, "top_p_renorm_probs", OF_SUM, dtype="float16", spread=5),
     "mask": problem(Filter, "top_k_mask_logits", top_k=[1, 50, 3000, -1], size=3001),
     "mask, ties": problem(Filter, "top_k_mask_logits", SAME_DTYPE, dtype="float16", ties=True),
     "mask, all equal": problem(Filter, "top_k_mask_logits", spread=0),
@@ -136,6 +140,40 @@ def test_likely_tokens_that_share_a_group():
     inputs["probs"] *= 0.1
     inputs["probs"][0, 3:7] += torch.tensor([0.2, 0.3, 0.15, 0.25])
     assert solve(op, inputs)[0].nonzero().flatten().tolist() == [3, 4, 5, 6]
+
+
+def test_a_draw_among_likely_tokens_that_share_a_group():
+    op, inputs = problem(Draw, TOP_P, rows=4, top_p=0.28)
+    inputs["probs"] *= 0.1
+    inputs["probs"][:, 3:7] += torch.tensor([0.2, 0.3, 0.15, 0.25])
+    assert solve(op, inputs).tolist() == [4] * 4
+
+
+@pytest.mark.parametrize("kept", [1, 2, 700, 1499, 1500])
+def test_a_cut_among_values_too_close_for_the_rounds_to_part(kept):
+    """1,500 neighbouring floats, which is three for each slot that gathers them."""
+    close = (torch.arange(1500, dtype=torch.int32) + (116 << 23)).view(torch.float32)
+    probs = close[torch.randperm(1500)][None]
+    inputs = {"probs": probs, "top_p": float(close[-kept:].double().sum() - close[0] / 2)}
+    expected = probs.where(probs >= close[-kept], 0) / close[-kept:].sum()
+    got = solve(Filter("float32", "top_p_renorm_probs", 1500), inputs)
+    torch.testing.assert_close(got, expected, rtol=1e-6, atol=0)
+
+
+def test_a_nucleus_of_rows_that_are_no_distribution():
+    rows = [[0, 0, 0], [math.nan, 0.2, 0.1], [-1, 1e-30, 3e-30], [3, 6, 1], [0, 1, 0]]
+    expected = [[0, 0, 0], [0, 1, 0], [0, 0, 3e-22], [0, 1, 0], [0, 1, 0]]  # the mass has a floor
+    inputs = {"probs": torch.tensor(rows), "top_p": 0.5}
+    got = solve(Filter("float32", "top_p_renorm_probs", 3, OF_SUM), inputs)
+    torch.testing.assert_close(got, torch.tensor(expected), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 4096, 4097, 16385, 65536, 65537, 1 << 19])
+def test_the_rounds_notes_fit_the_scratch(size):
+    op, inputs = problem(Filter, "top_p_renorm_probs", size=size)
+    (step, *_), _ = nucleus.from_inputs(op, CONFIG, Gpu("cpu", 132, 0, 32), inputs)
+    words = nucleus.ROUNDS.value * (step.constants["SPLITS"] + 2) * nucleus.EDGES.value
+    assert step.grid[0] <= step.constants["SPLITS"] and words <= row_summary.scratch_words(op, 1)
 
 
 def test_a_mask_over_logits_that_are_mostly_masked_already():
