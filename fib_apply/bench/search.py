@@ -10,6 +10,7 @@ from fib_apply.ops.sizes import Size
 MOST_FINALISTS = 6
 WORTHWHILE = 1.025  # the least gain, somewhere, that earns another configuration its place
 LOSS_PENALTY = 4.0
+USUAL_LENGTH = 64  # a graph must not lose on shorter contexts, but it is seldom replayed on them
 HOST_NOISE = 1.15  # host times closer than this are equal: a second launch adds a third
 
 
@@ -44,7 +45,8 @@ def finalists(
 
     def cost(config: int, unit: _Unit) -> float:
         least = issue[config] if unit.eager else 0  # host and device overlap: the slower one counts
-        mean = statistics.fmean(math.log(max(times[config][i], least)) for i in unit.indices)
+        usual = [i for i in unit.indices if sizes[i].length >= USUAL_LENGTH] or unit.indices
+        mean = statistics.fmean(math.log(max(times[config][i], least)) for i in usual)
         loses = replayed and any(times[config][i] > stock[i] * 1.01 for i in unit.indices)
         return mean + math.log(LOSS_PENALTY) * loses
 

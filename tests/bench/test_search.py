@@ -46,8 +46,13 @@ def test_for_a_graph_never_losing_beats_a_better_mean():
     assert next(iter(chosen(GRID, erratic, steady, stock=20))) == 0
 
 
+def test_for_a_graph_a_win_on_a_few_tokens_counts_for_nothing():
+    quick_start, quick_later = [5, 11, 11] * 3, [15, 10, 10] * 3
+    assert list(chosen(GRID, quick_start, quick_later, replayed=True)) == [1]
+
+
 def test_for_a_graph_a_specialist_gets_all_lengths_and_the_batch_size_below():
-    specialist = [30] * 6 + [5, 10, 10]
+    specialist = [30] * 6 + [10, 5, 10]
     assert chosen(GRID, [10] * 9, specialist, replayed=True)[1] == [3, 4, 5, 6, 7, 8]
 
 
