@@ -1,0 +1,139 @@
+"""Copies a dataset's evidence into `dataset/`, without the records that decide nothing.
+
+    python -m tests.shipping scratch
+
+Apply makes the same choices afterwards, and no range grows. A standard workload keeps its fastest
+record, and so does every size at which nothing wins.
+"""
+
+import argparse
+import itertools
+from collections import defaultdict
+from pathlib import Path
+
+import orjson
+
+from fib_apply import settings
+from fib_apply.data import TraceSet
+from fib_apply.dispatch import ranges, table
+from fib_apply.dispatch.candidate import Candidate
+from fib_apply.dispatch.evidence import Evidence
+from fib_apply.ops.sizes import LONGEST_REQUEST, UNKNOWN_LENGTH, Size, power_above
+
+MARGIN = settings.DEFAULT_MIN_SPEEDUP
+
+
+class Sweep:
+    """The records of one op, form and run. Sets hold their ids."""
+
+    def __init__(self, measured: list[Evidence]) -> None:
+        self.measured, by_config = measured, defaultdict(list)
+        for each in measured:
+            by_config[str(each.config)].append(each)
+        self.records = {Candidate("", "", found[0].config): found for found in by_config.values()}
+        self.has_lengths = any(each.longest > 1 for each in measured)
+        self.sizes = self._sizes()
+
+    def _sizes(self) -> list[Size]:
+        """One for each way in which a call can lie on, between or across the measured ones."""
+        rows = {each.rows + more for each in self.measured for more in (0, 1)}
+        lengths = {each.length + more for each in self.measured for more in (0, 1)}
+        sizes = [Size(*pair) for pair in itertools.product(rows, lengths)]
+        if self.has_lengths:
+            most = power_above(max(rows) * LONGEST_REQUEST)
+            rooms = [1 << power for power in range(most.bit_length())]
+            # A graph-mode wrapper's eager calls have a length too.
+            lengths = {UNKNOWN_LENGTH, *(lengths if "graph" in self.measured[0].form.flags else ())}
+            every = itertools.product(rows, lengths, rooms)
+            sizes += [Size(n, length, room) for n, length, room in every if room >= n * length / 2]
+        return sizes
+
+    def curves(self, kept: set[int]) -> dict[Candidate, ranges.Curve]:
+        records = self.records.items()
+        return {c: ranges.Curve(each for each in found if id(each) in kept) for c, found in records}
+
+    def choices(self, kept: set[int]) -> list[list[Candidate | None]]:
+        """Eager and captured, at each size."""
+        sweeps = [[*self.curves(kept).items()]]
+        return [[*map(ranges.fastest, table.weigh_modes(sweeps, n, MARGIN))] for n in self.sizes]
+
+    def deciding(self, wanted: set[int]) -> set[int]:
+        """Those that a choice rests on, and those without which some range would be wider."""
+        everything, kept = set(map(id, self.measured)), set(wanted)
+        whole = self.curves(everything)
+        for size, choices in zip(self.sizes, self.choices(everything), strict=True):
+            kept = kept.union(*(_support(whole[each], size) for each in filter(None, choices)))
+        for candidate, found in self.records.items():
+            while True:
+                left = self.curves(kept)[candidate]
+                pairs = ((_support(left, n), _support(whole[candidate], n)) for n in self.sizes)
+                before = next((old for new, old in pairs if new and new != old), None)
+                if before is None:
+                    break
+                kept |= before - kept or set(map(id, found))
+        return kept
+
+    def thinned(self, kept: set[int], standard: set[int]) -> set[int]:
+        """Without each win that lies between two others, and is no less than the lesser of them."""
+        choices = self.choices(kept)
+        for found in self.records.values():
+            line = sorted((each for each in found if id(each) in kept), key=lambda each: each.rows)
+            below = line[0] if line else None
+            for each, above in itertools.pairwise(line[1:]):
+                wins = zip(*map(_wins, (below, each, above)), strict=True)
+                follows = all(MARGIN < min(a, c) <= b for a, b, c in wins)
+                if (
+                    follows
+                    and id(each) not in standard
+                    and self.choices(kept - {id(each)}) == choices
+                ):
+                    kept = kept - {id(each)}
+                else:
+                    below = each
+        return kept
+
+
+def _wins(each: Evidence) -> tuple[float, float]:
+    """What FIB_MIN_SPEEDUP is held against: under capture, and eagerly."""
+    return each.device.ratio, max(each.device.ratio, each.host.ratio)
+
+
+def _support(curve: ranges.Curve, size: Size) -> set[int]:
+    support = curve.support(size, captured=False)
+    return set(map(id, support.evidence if support else ()))
+
+
+def pruned(lines: list[bytes], standard_uuids: set[str]) -> list[bytes]:
+    traces = [orjson.loads(line) for line in lines]
+    measured = [Evidence.model_validate(trace["evaluation"]["fib_apply"]) for trace in traces]
+    sweeps, kept = defaultdict(lambda: defaultdict(list)), set()
+    for trace, each in zip(traces, measured, strict=True):
+        if not each.device:
+            raise SystemExit(f"{trace['solution']} failed on {trace['definition']}")
+        sweep = sweeps[str(each.op), each.form, each.digest, each.sweep]
+        sweep[trace["workload"]["uuid"], each.rows].append(each)
+    for workloads in sweeps.values():
+        sweep = Sweep([*itertools.chain(*workloads.values())])
+        fastest = {key: min(found, key=lambda x: x.device.ours) for key, found in workloads.items()}
+        its = sweep.deciding(set(map(id, fastest.values())))
+        standard = {id(each) for (uuid, _), each in fastest.items() if uuid in standard_uuids}
+        kept |= its if sweep.has_lengths else sweep.thinned(its, standard)
+    return [line for line, each in zip(lines, measured, strict=True) if id(each) in kept]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset", type=Path)
+    root = parser.parse_args().dataset
+    workloads = TraceSet.from_path(settings.SHIPPED_DATASET).workloads
+    standard = {each.workload.uuid for each in itertools.chain(*workloads.values())}
+    for path in sorted((root / "evidence").rglob("*.jsonl")):
+        lines = path.read_bytes().splitlines(keepends=True)
+        kept, target = pruned(lines, standard), settings.SHIPPED_DATASET / path.relative_to(root)
+        target.parent.mkdir(exist_ok=True)
+        target.write_bytes(b"".join(kept))
+        print(f"{path.stem}: {len(kept)} of {len(lines)} records")
+
+
+if __name__ == "__main__":
+    main()
