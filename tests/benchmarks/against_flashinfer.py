@@ -1,7 +1,7 @@
 """Times flashinfer calls with apply on against stock, interleaved, and prints Markdown tables.
 
-    python -m tests.benchmarks.against_flashinfer standard unlisted layers
-    python -m tests.benchmarks.against_flashinfer other_models gelu --tune
+    python -m tests.benchmarks.against_flashinfer standard unlisted layers more_layers
+    python -m tests.benchmarks.against_flashinfer other_models --tune
     python -m tests.benchmarks.against_flashinfer tensor_parallel corpus --tune --corpus DATASET
     python -m tests.benchmarks.against_flashinfer standard --forced
 
@@ -53,7 +53,8 @@ class Times(NamedTuple):
 
 
 def site_of(shape: Shape) -> Site:
-    return next(each for each in switchboard.sites if each.adapter.serves(shape.op))
+    sites = (each for each in switchboard.sites if each.adapter.serves(shape.op))
+    return next(each for each in sites if shape.function in ("", each.adapter.name))
 
 
 def sides_of(shape: Shape):

@@ -6,6 +6,7 @@
     FIB_MIN_SPEEDUP=0 python -m tests.benchmarks.whole_step --sizes tiny --batches 2x20 --tune
 
 GPU time is a replay of the captured model, then sampling, which servers leave outside the graph.
+Where its activations lie moves torch's products by 2%, so each round has a capture of its own.
 Eager time is the plan, the model, sampling and the wait for the tokens. The floor is the time to
 read the weights and the KV cache once. Without a GPU there is only eager time, of no meaning.
 Random weights give flat distributions, on which flashinfer's sampling is at its slowest.
@@ -19,7 +20,7 @@ import itertools
 import os
 import time
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import fmean, geometric_mean, median
 from unittest import mock
 
 import torch
@@ -41,7 +42,7 @@ class Side:
         self.pages, self.switch = pages, switch
         self.eager = Batch(cache, len(pages))
         self.graph = Batch(cache, len(pages), graph=True)
-        self.tokens = self.eager.requests + 1
+        self.tokens, self.replays = self.eager.requests + 1, []
 
     def step(self) -> torch.Tensor:
         self.eager.prepare_even(self.tokens, self.pages)
@@ -51,6 +52,7 @@ class Side:
 
     def capture(self) -> None:
         self.replay = self.graph.captured(self.pages)
+        self.replays.append(self.replay)  # or the next capture would get the same memory
         self.graph.prepare_even(self.tokens, self.pages)
 
     def eager_times(self) -> list[float]:
@@ -63,6 +65,7 @@ class Side:
         return times
 
     def gpu_times(self) -> list[float]:
+        self.capture()
         sample(self.replay())
         self.replay()  # keeps the device busy while the host gets ahead
         events = [torch.Event("cuda", enable_timing=True) for _ in range(CALLS_A_ROUND + 1)]
@@ -100,9 +103,7 @@ def measure(model, size: int, length: int, switches, options) -> list[tuple[list
     """For each way to apply: a row of its table, and its ratios."""
     cache, pages = shuffled_cache(model, size, length)
     sides = stock, *others = [Side(cache, pages, on) for on in (contextlib.nullcontext, *switches)]
-    clocks = [Side.gpu_times] * steps.ON_GPU + [Side.eager_times]
-    if steps.ON_GPU:
-        stock.capture()
+    clocks = [(Side.gpu_times, fmean)] * steps.ON_GPU + [(Side.eager_times, median)]
     expected, remarks = stock.step().float(), {}
     for side in others:
         with side.switch():  # a capture's count includes its warm-up
@@ -112,14 +113,14 @@ def measure(model, size: int, length: int, switches, options) -> list[tuple[list
         remarks[side] = [", ".join(counts), f"{error:.2%}"]
 
     times = {side: [] for side in sides}
-    for clock in clocks:
+    for clock, average in clocks:
         samples = {side: [] for side in sides}
         for _ in range(options.rounds):
             for side in sides:
                 with side.switch():
-                    samples[side] += clock(side)
+                    samples[side].append(median(clock(side)))
         for side in sides:
-            times[side].append(median(samples[side]))
+            times[side].append(average(samples[side]))
     read = [model.head, *itertools.chain(*model.layers, *cache.layers)]
     floor = sum(tensor.nbytes for tensor in read) / options.bandwidth / 1e6
     rows = []
@@ -157,7 +158,7 @@ def main() -> None:
     add("--batches", nargs="+", type=size_and_length, default=[(1, 512), (16, 1024), (64, 1024)])
     add("--tune", action="store_true", help="first trace these steps and measure their calls")
     add("--local", type=Path, help="a dataset to use and keep, beside the shipped one")
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=8)
     add("--bandwidth", type=float, default=3.0, help="of memory, in TB/s (3.0: an H100 SXM)")
     options = parser.parse_args()
     steps.start()

@@ -15,6 +15,7 @@ class Shape(NamedTuple):
     backend: str = "fa2"  # of the wrapper that the application made, for attention
     flags: tuple[str, ...] = ()
     alone: bool = False  # held against `backend` only, and not against the best of them all
+    function: str = ""  # where several compute the op, and it is not the first
 
 
 def suites() -> dict:

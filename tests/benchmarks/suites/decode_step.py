@@ -1,5 +1,6 @@
 """The calls of a decode step."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,14 +11,32 @@ from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.layernorm import LayerNorm
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm, GemmaFusedAddRMSNorm, GemmaRMSNorm, RMSNorm
-from fib_apply.ops.rope import CachedRope, Llama31RaggedRope, Llama31Rope, Rope
-from fib_apply.ops.sampling import FLAT, JOINT, PEAKED, SAME_DTYPE, TOP_K_FIRST, Draw, Filter
+from fib_apply.ops.rope import (
+    CachedRope,
+    ComputedRope,
+    Llama31RaggedRope,
+    Llama31Rope,
+    RaggedRope,
+    Rope,
+)
+from fib_apply.ops.sampling import (
+    EXACT_K,
+    FLAT,
+    JOINT,
+    OF_SUM,
+    PEAKED,
+    SAME_DTYPE,
+    TOP_K_FIRST,
+    Draw,
+    Filter,
+)
 from fib_apply.ops.sizes import Case
 from tests.benchmarks.suites import Shape
 
 LLAMA_8B = GqaDecode("bfloat16", 32, 8, 128, 1)
 FUSED_NORM = FusedAddRMSNorm("bfloat16", 4096, 1e-5)
 VOCABULARY = 128256
+BOTH = "top_k_top_p_sampling_from_"
 SIX = "1x128 1x4096 16x512 64x1024 64x4096 1x32768+63x128"
 TOKENS = (1, 64, 4096)
 
@@ -64,6 +83,12 @@ def projected(rope: Rope, page_size: int = 0, counts=TOKENS, **cache) -> Iterato
         yield from tokens(append, counts, append_key=view, append_value=view, **cache)
 
 
+def turned_anew(rope: Rope) -> Iterator[Shape]:
+    """RoPE into new tensors."""
+    for shape in projected(rope):
+        yield shape._replace(group=f"{shape.group}, not in place", function=f"apply_{rope.kind}")
+
+
 def layers(_: Path, counts=TOKENS) -> Iterator[Shape]:
     """The other calls of the demo's 8B and 1B layers, on the shapes of the shipped workloads."""
     for mlp, head_dim in ((14336, 128), (8192, 64)):
@@ -76,25 +101,49 @@ def layers_unlisted(root: Path) -> Iterator[Shape]:
     return layers(root, (3, 24, 200, 700, 3000))
 
 
+def more_layers(_: Path) -> Iterator[Shape]:
+    """The shipped workloads of Gemma 3 12B, Gemma 7B, Qwen3, Llama 3 and 3.1, and GLM-4."""
+    for kind in (GemmaRMSNorm, GemmaFusedAddRMSNorm):
+        yield from tokens(kind("bfloat16", 3840, 1e-6))
+    yield from tokens(LayerNorm("bfloat16", 4096, 1e-6))
+    per_head = {"hidden_states": {"strides": [48 * 128, 128, 1], "heads": 32}}
+    for flags, count in itertools.product([("per_head",), ("in_place", "per_head")], TOKENS):
+        op, case = RMSNorm("bfloat16", 128, 1e-6), Case(count * 32, layout=per_head)
+        yield Shape(f"rmsnorm of 32 heads, {flags[0]}", str(count), op, case, flags=flags)
+    yield from tokens(GeluTanhAndMul("bfloat16", 15360))
+    yield from tokens(GeluAndMul("bfloat16", 24576))
+    heads = ("bfloat16", 32, 8, 128, 128, False)
+    yield from turned_anew(CachedRope(*heads))
+    yield from projected(CachedRope("bfloat16", 32, 2, 128, 64, True))
+    for kind, scale in (
+        (ComputedRope, 1),
+        (RaggedRope, 1),
+        (Llama31Rope, 8),
+        (Llama31RaggedRope, 8),
+    ):
+        yield from projected(kind(*heads, float(scale), 5e5))
+        yield from turned_anew(kind(*heads, float(scale), 5e5))
+    view = {"strides": [48 * 128, 128, 1]}
+    for layout in ("NHD", "HND"):
+        op = AppendPagedKV("bfloat16", 8, 128, 16, layout)
+        yield from tokens(op, append_key=view, append_value=view, kv_cache={})
+
+
 def other_models(_: Path) -> Iterator[Shape]:
-    """Nothing is shipped for these: Qwen2.5-7B in fp16, Qwen3-8B, Gemma 2 9B and Llama 3.1."""
+    """Nothing is shipped for these: Qwen2.5-7B in fp16, Gemma 2 9B, and their vocabularies."""
     yield from tokens(SiluAndMul("float16", 18944))
     yield from projected(CachedRope("float16", 28, 4, 128, 128, False), 16, kv_cache={})
-    per_head = {"hidden_states": {"strides": [48 * 128, 128, 1], "heads": 32}}
-    for count in TOKENS:
-        op, case = RMSNorm("bfloat16", 128, 1e-6), Case(count * 32, layout=per_head)
-        yield Shape("rmsnorm of 32 heads", str(count), op, case, flags=("per_head",))
-    for kind in (GemmaRMSNorm, GemmaFusedAddRMSNorm, LayerNorm):
+    for kind in (GemmaRMSNorm, GemmaFusedAddRMSNorm):
         yield from tokens(kind("bfloat16", 3584, 1e-6))
+    yield from tokens(GeluTanhAndMul("bfloat16", 14336))
     yield from projected(CachedRope("bfloat16", 16, 8, 256, 256, False), 16)
-    for kind in (Llama31Rope, Llama31RaggedRope):
-        yield from projected(kind("bfloat16", 32, 8, 128, 128, False, 8.0, 5e5))
-
-
-def gelu(_: Path) -> Iterator[Shape]:
-    """Gemma 2 9B's size. flashinfer builds a module for each."""
-    for kind in (GeluTanhAndMul, GeluAndMul):
-        yield from tokens(kind("bfloat16", 14336))
+    for op in (
+        Draw("float32", f"{BOTH}probs", 152064, JOINT, "top_k top_p"),
+        Draw("float32", f"{BOTH}logits", 152064, TOP_K_FIRST, "top_k top_p"),
+        Draw("float32", "top_p_sampling_from_probs", 262144),
+        Draw("bfloat16", "sampling_from_logits", 256000),
+    ):
+        yield from samplers(op.name, op, PEAKED)
 
 
 def tensor_parallel(_: Path) -> Iterator[Shape]:
@@ -117,18 +166,24 @@ def sampling(_: Path) -> Iterator[Shape]:
 
 
 def more_sampling(_: Path) -> Iterator[Shape]:
-    """The other functions, as flashinfer 0.7 means them, and other vocabularies."""
-    both = "top_k_top_p_sampling_from_"
-    for op in (
-        Draw("float32", f"{both}logits", VOCABULARY, TOP_K_FIRST, "top_k"),
-        Draw("float32", f"{both}probs", 151936, JOINT, "top_k top_p"),
-        Draw("float32", "top_p_sampling_from_probs", 262144),
-        Draw("float32", "min_p_sampling_from_probs", VOCABULARY),
-        Draw("bfloat16", "sampling_from_logits", VOCABULARY),
-        Filter("float32", "softmax", VOCABULARY),
-        Filter("float32", "top_k_renorm_probs", VOCABULARY, SAME_DTYPE),
+    """The other shipped workloads. The functions mean what they do in flashinfer 0.7."""
+    for kind, function, *variant in (
+        (Filter, "softmax"),
+        (Filter, "top_k_mask_logits", SAME_DTYPE),
+        (Filter, "top_k_renorm_probs", SAME_DTYPE),
+        (Filter, "top_p_renorm_probs", OF_SUM),
+        (Filter, "top_p_renorm_probs", OF_SUM, "top_p"),
+        (Draw, "sampling_from_probs"),
+        (Draw, "sampling_from_logits"),
+        (Draw, "min_p_sampling_from_probs"),
+        (Draw, f"{BOTH}probs", JOINT, "top_k top_p"),
+        (Draw, f"{BOTH}probs", EXACT_K),
+        (Draw, f"{BOTH}logits", JOINT),
+        (Draw, f"{BOTH}logits", EXACT_K),
     ):
-        yield from samplers(op.name, op, PEAKED)
+        op = kind("float32", function, VOCABULARY, *variant)
+        yield from samplers(f"{op.name}, peaked", op, PEAKED)
+        yield from samplers(f"{op.name}, flat", op, FLAT)
 
 
 def corpus(root: Path) -> Iterator[Shape]:
@@ -151,5 +206,5 @@ def corpus(root: Path) -> Iterator[Shape]:
 
 SUITES = (
     *(standard, unlisted, tensor_parallel, corpus),
-    *(layers, layers_unlisted, other_models, gelu, sampling, more_sampling),
+    *(layers, layers_unlisted, more_layers, other_models, sampling, more_sampling),
 )
