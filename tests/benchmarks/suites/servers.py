@@ -7,6 +7,7 @@ from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill
 from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sizes import Case
+from tests.benchmarks import server_kernels
 from tests.benchmarks.suites import Shape
 
 SIZES = ("bfloat16", 32, 8, 128, 16)
@@ -34,11 +35,13 @@ def _shapes(function: str, flags: tuple[str, ...], prefill: bool = True) -> Iter
 
 def vllm(_: Path) -> Iterator[Shape]:
     """The last flag gives the unified kernel the scratch memory that vLLM's back end does."""
+    server_kernels.load_vllm()
     yield from _shapes("vllm_paged_decode", ("out", "packed"), prefill=False)
     yield from _shapes("vllm_unified_attention", ("out", "split_16x16x16"))
 
 
 def aiter(_: Path) -> Iterator[Shape]:
+    server_kernels.load_aiter()
     return _shapes("aiter_unified_attention", ("out",))
 
 
