@@ -96,6 +96,9 @@ class PlainNorm(Norm):
         return serve
 
     def with_function(self, call: Call, function: Function) -> Serve:
+        if call.form.flags == NEW:  # the usual call, in which each step counts
+            return lambda _, x, weight: function(x.contiguous(), weight)[0].contiguous()
+
         def serve(_: None, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
             (result,) = function(x.contiguous().flatten(0, -2), weight)
             result = result.reshape(x.shape) if x.ndim == 3 else result

@@ -33,7 +33,7 @@ class Trial(Probation):
         super().__init__(definition.name, choice, device, checks, period)
 
     def prepare(self, candidate: Candidate, values: Values) -> Serve:
-        return serve_of(self._entries[candidate], self._definition, values, candidate.must_wait)
+        return serve_of(self._entries[candidate], self._definition, values, wait=False)
 
     def judge(self, candidate: Candidate) -> verifying.Judge:
         """A function in plain torch rounds more often than the kernel that an op's rule is for."""

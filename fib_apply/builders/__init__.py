@@ -1,25 +1,27 @@
 """From a solution's source to a function. This executes the solution's code.
 
-A language is a module of this package with `LANGUAGES` and `load(solution) -> entry point`. One
-that runs a compiler first also has `is_built(solution)`.
+A language is a module of this package with `LANGUAGES`, `load(solution) -> entry point`, and
+`is_built(solution)`, which says whether loading it would be quick.
 """
 
 import contextlib
 import functools
-import os
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from fib_apply.builders import calling
+from fib_apply import ranks
+from fib_apply.builders import threads
 from fib_apply.builders.calling import Function, as_outputs, checked, fill, inside_solution
 from fib_apply.builders.errors import BuildError, WrongDtype, WrongShape
 from fib_apply.builders.overwriting import copying, sparing_inputs
+from fib_apply.builders.python import why_it_stalls
+from fib_apply.builders.threads import builds
 from fib_apply.data import Solution
 from fib_apply.discovery import modules_of
 from fib_apply.errors import Building
+from fib_apply.kernels.launch.origin import Origin
 
 __all__ = [
     "BuildError",
@@ -28,56 +30,58 @@ __all__ = [
     "WrongShape",
     "as_outputs",
     "build",
+    "builds",
     "copying",
     "fill",
     "forget",
     "inside_solution",
     "load",
+    "sparing_inputs",
     "start",
+    "why_it_stalls",
 ]
 
 # By digest. Failures are kept too, since a compiler may take a minute to repeat one.
 _loaded: dict[str, Callable[..., Any] | BuildError] = {}
-builds: dict[str, Future[None]] = {}  # those that other threads have begun
-if hasattr(os, "register_at_fork"):  # a child lacks those threads
-    os.register_at_fork(after_in_child=builds.clear)
 
 
 def build(
-    solution: Solution, definition: Mapping[str, Any], wait: bool = True, spare: bool = True
+    solution: Solution,
+    definition: Mapping[str, Any],
+    wait: bool = True,
+    spare: bool = True,
+    tuned: Mapping[str, int] | None = None,
 ) -> Function:
     """A function from the definition's inputs to its outputs, whose shapes and dtypes it checks.
 
     Without `wait`, this and the function raise `Building` in place of running a compiler.
     Without `spare`, it is handed the very inputs that it may overwrite.
+    With `tuned`, its autotuners take those choices, and time nothing.
     """
-    origin: object = True
-    if not wait and (building := start(solution)) and not building.done():
-        raise Building(building)
+    if not wait:
+        if not (building := ranks.in_step(start(solution))).done():
+            raise Building(building)
+        building.exception()
     entry = load(solution)
-    if not wait and "triton" in sys.modules and not _needs_compiler(solution):
+    if not wait and (why := why_it_stalls(solution)):
+        raise BuildError(why)
+    if "triton" in sys.modules:
         from fib_apply.kernels.launch import foreign
 
-        foreign.watch(calling.running)
-        origin = foreign.KernelOrigin(solution.digest, functools.partial(load, solution))
+        foreign.watch()
+    loader = functools.partial(load, solution)
+    origin = Origin(solution.digest, solution.definition, loader, wait, tuned)
     function = checked(entry, solution, definition, origin)
     return sparing_inputs(function, definition) if spare else function
 
 
-def start(solution: Solution) -> Future[None] | None:
-    """If it needs a compiler before it can be loaded, run that in another thread."""
-    if solution.digest not in builds and _needs_compiler(solution):
-        with contextlib.suppress(BuildError):  # `load` raises it again
-            if solution.digest not in _loaded and not _language_of(solution).is_built(solution):
-                done = builds[solution.digest] = Future()
-                threading.Thread(None, _build, args=(solution, done), daemon=True).start()
-    return builds.get(solution.digest)
-
-
-def _build(solution: Solution, done: Future[None]) -> None:
-    with contextlib.suppress(BuildError):  # `load` remembers it
-        load(solution)
-    done.set_result(None)
+def start(solution: Solution) -> Future[None]:
+    """If it would take long to load, have another thread do that. `load` repeats any error."""
+    slow = False
+    if solution.digest not in builds and solution.digest not in _loaded:
+        with contextlib.suppress(BuildError):
+            slow = not _language_of(solution).is_built(solution)
+    return threads.start(solution.digest, functools.partial(load, solution) if slow else None)
 
 
 def load(solution: Solution) -> Callable[..., Any]:
@@ -100,10 +104,6 @@ def load(solution: Solution) -> Callable[..., Any]:
 def forget() -> None:
     _loaded.clear()
     builds.clear()
-
-
-def _needs_compiler(solution: Solution) -> bool:
-    return hasattr(_language_of(solution), "is_built")
 
 
 def _language_of(solution: Solution) -> Any:

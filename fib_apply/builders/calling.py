@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -15,7 +14,8 @@ from fib_apply.builders.errors import BuildError, WrongDtype, WrongShape
 from fib_apply.data import Solution
 from fib_apply.data.definition import torch_dtype
 from fib_apply.data.packing import may_return
-from fib_apply.errors import Declined
+from fib_apply.errors import Building, Declined
+from fib_apply.kernels.launch.origin import Abandoned, Origin, called, running
 from fib_apply.torch_internals import has_function_mode, is_autocasting
 
 Shape = tuple[int | None, ...]  # None where no input gives the size
@@ -27,30 +27,18 @@ class Function(Protocol):
 
 
 class CheckingMode(TorchFunctionMode):
-    """`run`'s own, under which a solution stays. It is taken out of the application's modes."""
-
-
-class _Running(threading.local):
-    solution: object = False
-
-
-_running = _Running()
+    """One of ours, under which a solution stays. It is taken out of the application's modes."""
 
 
 def inside_solution() -> bool:
-    return bool(_running.solution)
-
-
-def running() -> object:
-    """The `origin` of the solution that this thread is in."""
-    return _running.solution
+    return bool(running.origin)
 
 
 def checked(
     entry: Callable[..., Any],
     solution: Solution,
     definition: Mapping[str, Any],
-    origin: object = True,
+    origin: Origin,
 ) -> Function:
     torch_internals.require(torch_internals.Feature.SOLUTIONS)
     outputs = definition["outputs"]
@@ -91,7 +79,7 @@ def checked(
         raise errors[0]
 
     def function(*inputs: Any, out: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
-        if _running.solution:
+        if running.origin:
             raise Declined("called from inside a solution")
         shapes, device = shapes_of(inputs), device_of(inputs)
         if is_autocasting() or (has_function_mode() and not _is_being_checked()):
@@ -102,11 +90,14 @@ def checked(
             raise Declined("torch's default dtype is not float32")
         if _precision() != "highest":
             raise Declined("torch may round the inputs of float32 products")
-        _running.solution = origin
+        running.origin = origin
         try:
             returned = entry(*inputs) if fills is False else call(inputs, out, shapes, device)
+        except Abandoned as abandoned:
+            raise Building(abandoned.build) from None
         finally:
-            _running.solution = False
+            running.origin = None
+        called.add(origin.definition)
         results = as_outputs(returned, outputs)
         for number, name, dtype in expected:
             result, shape = results[number], shapes[number]

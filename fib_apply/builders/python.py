@@ -4,26 +4,63 @@ Each solution is a package of its own. Its files may also import one another by 
 other solutions and the application use too, so those never enter `sys.modules`.
 """
 
+import ast
 import builtins
+import contextlib
 import importlib.machinery
 import importlib.util
+import re
 import sys
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from fib_apply.builders import threads
 from fib_apply.builders.errors import BuildError
 from fib_apply.builders.sources import folder_of, write_sources
-from fib_apply.data import Solution
+from fib_apply.data import Solution, selecting
 
 LANGUAGES = ("python", "triton", "tilelang")
+# These compile or tune inside a call, in a way that no other thread or process can take over.
+STALLING = (
+    *("torch.compile", "torch.jit", "tilelang.autotune", "tilelang.autotuner"),
+    *("cupy", "cutlass", "helion", "jax", "numba", "taichi", "warp"),
+)
+_stalls: dict[str, str] = {}
+
+
+def is_built(solution: Solution) -> bool:
+    """Not by `ast`, which on Python 3.11 can break Triton's parsing in another thread."""
+    text = "\n".join(source.content for source in solution.sources)
+    lists = re.findall(r"^\s*(?:from +(\w+)[\w.]* +import\b|import +([\w., ]+))", text, re.M)
+    names = {x for pair in lists for x in re.findall(r"(?:^|,) *(\w+)", "".join(pair))}
+    own = {part for source in solution.sources for part in Path(source.path).with_suffix("").parts}
+    unloaded = names - own - sys.stdlib_module_names - {*sys.modules, "triton"}
+    return not unloaded and "cpp_extension" not in text
+
+
+def why_it_stalls(solution: Solution) -> str:
+    """Empty, unless a call of it may have to wait for a compiler."""
+    if solution.digest not in _stalls:
+        names: set[str] = set()
+        for source in solution.sources if solution.spec.language.value in LANGUAGES else ():
+            with contextlib.suppress(ValueError):  # it is not Python
+                tree = selecting.parse(source.path, source.content)
+                names.update(selecting.imports_of(tree))
+                dotted = (ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Attribute))
+                names.update(x for x in dotted if x.startswith(("torch.", "tilelang.")))
+        found = [each for each in STALLING if any(f"{x}.".startswith(f"{each}.") for x in names)]
+        why = [f"it uses {each}, which would make a call wait for a compiler" for each in found]
+        _stalls[solution.digest] = "".join(why[:1])
+    return _stalls[solution.digest]
 
 
 def load(solution: Solution) -> Callable[..., Any]:
     language = solution.spec.language.value
     if language != "python" and not importlib.util.find_spec(language):
         raise BuildError(f"this solution needs the {language} package, which is not installed")
+    threads.watch()
     folder = folder_of(solution)
     write_sources(solution, folder)
     importlib.invalidate_caches()

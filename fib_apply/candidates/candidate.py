@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from fib_apply import hardware, ranks
+from fib_apply import builders, hardware
 from fib_apply.adapters.base import Adapter, Call, Serve, Tensors, require
 
 if TYPE_CHECKING:
@@ -24,17 +25,13 @@ class Candidate:
     solution: Solution | None = None  # None for a shipped kernel
     strided_cache: bool = True  # whether it may be handed one
     small_caches: bool = False  # whether it may be handed only those
+    tuned: Mapping[str, int] | None = None  # see `builders.build`
 
     @property
     def may_synchronise(self) -> bool:
         """Whether its first run might wait for the whole device, which would end any capture."""
         sources = self.solution.sources if self.solution else ()
-        return any(word in each.content for each in sources for word in ("autotun", "ynchronize"))
-
-    @property
-    def must_wait(self) -> bool:
-        """Only running a dataset's solution shows what it compiles, and ranks must switch alike."""
-        return self.solution is not None and ranks.several()
+        return any("ynchronize" in each.content for each in sources)
 
     def prepare(
         self, adapter: Adapter, call: Call, context: Any, tensors: Tensors, wait: bool = True
@@ -48,8 +45,6 @@ class Candidate:
             from fib_apply.kernels.launch.background import binder
 
             return self.with_launches(binder(wait), adapter, call, context, tensors)
-        from fib_apply.builders import build
-
         # torch writes to such a tensor and only then raises, so falling back would repeat the op.
         frozen = any(t.is_inference() for t in tensors) and not torch.is_inference_mode_enabled()
         require(not frozen, "an inference tensor is used outside inference mode")
@@ -58,10 +53,24 @@ class Candidate:
             self.strided_cache or not strided, "the solution was not checked on a strided cache"
         )
         self.require_reach(tensors)
-        built = functools.partial(build, self.solution, call.op.definition())
+        built = functools.partial(self.function, call.op.definition())
         if self.solution.spec.fib_apply_in_place and adapter.works_in_place(call, tensors):
             return adapter.with_in_place(built(wait, spare=False), built(spare=False))
         return adapter.with_function(call, built(wait))
+
+    def function(
+        self, definition: Mapping[str, Any], wait: bool = True, spare: bool = True
+    ) -> builders.Function:
+        """Of a dataset's solution, for calls of one shape. The options are `builders.build`'s."""
+        assert self.solution
+        function = builders.build(self.solution, definition, wait, False, self.tuned)
+        # A page table's size changes with each step, which would cost more than it saves.
+        if "triton" in sys.modules and not any("indptr" in name for name in definition["inputs"]):
+            from fib_apply.candidates import direct, purity
+
+            if purity.is_pure(builders.load(self.solution)):
+                function = direct.launching_directly(function)
+        return builders.sparing_inputs(function, definition) if spare else function
 
     def require_reach(self, inputs: Iterable[Any]) -> None:
         """Declines tensors within which a 32-bit offset could overflow, unless that was checked."""

@@ -126,20 +126,20 @@ def _foresee(table: Table, wanted: Callable[[Op], bool], warm_up: Callable[[], N
 
 
 def _load(candidate: Candidate) -> Builds:
-    """Import a dataset's solution, or if it needs a compiler, have another thread do that."""
-    if candidate.solution and (build := builders.start(candidate.solution)):
-        return [build]
-    if candidate.solution:
+    """Import a dataset's solution, or if that takes long, have another thread do that."""
+    if not candidate.solution:
+        return []
+    if (build := builders.start(candidate.solution)).done():
         with contextlib.suppress(builders.BuildError):  # raised again when it is chosen
             builders.load(candidate.solution)
-    return []
+    return [build]
 
 
 def _for_rows(winners: Winners, op: Op, gpu: hardware.Gpu, priority: Priority) -> Builds:
     builds: Builds = []
     for candidate, counts in winners.items():
         if candidate.solution:
-            builds += filter(None, [builders.start(candidate.solution)])
+            builds.append(builders.start(candidate.solution))
         elif op.foreseeable and gpu.arch != "cpu":
             from fib_apply.kernels.launch import background, compile_server
 

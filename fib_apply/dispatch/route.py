@@ -170,7 +170,7 @@ class _Trial(Probation):
         require(candidate.digest not in switched_off, FAILED)
         builder, (context, *tensors) = self._safeguards.builder, values
         builder.before_use(self._adapter, self._call, self._choice, context, (*tensors,))
-        return _prepare(candidate, self._adapter, self._call, values, candidate.must_wait)
+        return _prepare(candidate, self._adapter, self._call, values, wait=False)
 
     def judge(self, candidate: Candidate) -> verifying.Judge:
         return verifying.by_op(self._call.op)

@@ -24,6 +24,7 @@ from fib_apply.evidence.records import (
     Evidence,
     definition_digest,
     is_shipped,
+    tuned_in,
 )
 from fib_apply.evidence.table import SUPERSEDED
 from fib_apply.ops.base import Op
@@ -38,11 +39,10 @@ class Own(Entry):
     op: Mapping[str, Any]
 
     def build(self, definition: Definition, inputs: Sequence[Any], wait: bool) -> builders.Function:
-        assert self.candidate.solution
         self.candidate.require_reach(inputs)
         fields = {**definition.model_dump(), "fib_apply": {"op": self.op}}
         overwritten = {name for each in self.everything for name in each.overwrites}
-        function = builders.build(self.candidate.solution, fields, wait)
+        function = self.candidate.function(fields, wait)
         return builders.copying(function, fields, overwritten)
 
     def known_op(self) -> Op | None:
@@ -78,7 +78,8 @@ class Ranking:
                 op, measured = current[0].evidence.op, by_point(current, self.axes, config)
                 left_out = settings.why_left_out(definition.name, name)
                 small = any(each.evidence.small_caches for each in current)
-                candidate = Candidate(name, digest, {}, solution, small_caches=small)
+                tuned = tuned_in(each.evidence for each in unchanged)
+                candidate = Candidate(name, digest, {}, solution, small_caches=small, tuned=tuned)
                 self.entries.append(Own(candidate, measured, left_out, op))
             else:
                 stale = why_changed((unchanged or findings)[0].evidence.digest, digest)

@@ -10,7 +10,7 @@ against the reference has that form too, but keeps its op, its sizes and its swe
 import functools
 import hashlib
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import orjson
@@ -79,6 +79,8 @@ class Evidence(pydantic.BaseModel):
     # The rest is said only of a dataset's own solutions.
     checks: int = 0  # `CHECKS`, as it was then
     small_caches: bool = False  # memory was too short to check it on far pages
+    # Its autotuners' choices, by kernel and key, apart from those in its sweep's earlier records.
+    tuned: dict[str, int] = pydantic.Field(default_factory=dict)
     # The inputs that it changed, as the host's op does.
     overwrites: list[str] = pydantic.Field(default_factory=list)
     tolerances: dict[str, float] = pydantic.Field(default_factory=dict)  # those that the user gave
@@ -98,6 +100,10 @@ def definition_digest(definition: Definition) -> str:
     ]
     maths = [sorted(definition.const_axes.items()), tensors, definition.reference.splitlines()]
     return hashlib.sha256(orjson.dumps(maths)).hexdigest()
+
+
+def tuned_in(measured: Iterable[Evidence]) -> dict[str, int]:
+    return {key: number for each in measured for key, number in each.tuned.items()}
 
 
 def is_shipped(solution: str) -> bool:

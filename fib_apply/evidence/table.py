@@ -23,6 +23,7 @@ from fib_apply.evidence.records import (
     Evidence,
     baseline_of,
     is_shipped,
+    tuned_in,
 )
 from fib_apply.log import logger, summarise, warn_once
 from fib_apply.ops.base import Op
@@ -187,7 +188,8 @@ class Table:
             for config, measured in configs.items():
                 strided = any(each.strided_cache for each in measured)
                 small = any(each.small_caches for each in measured)
-                candidate = Candidate(name, digest, measured[0].config, solution, strided, small)
+                facts = solution, strided, small, tuned_in(measured)
+                candidate = Candidate(name, digest, measured[0].config, *facts)
                 if not stale and not all(each.device for each in measured):
                     failed.add((digest, config))  # which also voids its older passes
                 if objection or (digest, config) in failed:

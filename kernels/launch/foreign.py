@@ -1,91 +1,106 @@
-"""Moves the compiling of other people's Triton kernels off the calling thread.
+"""Moves the compiling and tuning of other people's Triton kernels off the calling thread.
 
 Triton calls a hook before it compiles. Ours abandons the solution's call, as a failure would, and
-has the compile server build that very specialisation.
+has the compile server build that very specialisation. An autotuner is given the choices that it
+made under `run`, and so times nothing.
 """
 
 import functools
-import json
+import math
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import triton
+import wrapt
 
-from fib_apply.errors import Building, Priority
-from fib_apply.kernels.launch import background, compile_server, precompile
+from fib_apply.errors import Priority
+from fib_apply.kernels.launch import background, compile_server, precompile, rehearsal
 from fib_apply.kernels.launch.launcher import settle_cache_key
+from fib_apply.kernels.launch.origin import Origin, require_done, running
 
-
-class KernelOrigin(NamedTuple):
-    digest: str
-    load: Callable[[], object]  # imports the solution's modules, in any process
+_tuners: dict[str, set[Any]] = defaultdict(set)  # those that have timed, by solution
 
 
 class _Hook:
-    def __init__(self, running: Callable[[], object], earlier: Callable[..., Any] | None) -> None:
-        self._running, self._earlier = running, earlier
+    def __init__(self, earlier: Callable[..., Any] | None) -> None:
+        self._earlier = earlier
 
     def __call__(self, **facts: Any) -> Any:
-        if isinstance(origin := self._running(), KernelOrigin):
+        if (origin := running.origin) and not origin.may_wait:
             _require_built(origin, facts["fn"], facts["compile"]["specialization_data"])
         return self._earlier and self._earlier(**facts)
 
 
-def watch(running: Callable[[], object]) -> None:
-    """`running()` gives a `KernelOrigin` while this thread is in a solution that must not wait."""
-    knobs = triton.knobs.runtime
+def watch() -> None:
+    """The application's own kernels and autotuners are passed on."""
+    knobs, tuner = triton.knobs.runtime, triton.runtime.Autotuner
     if not isinstance(knobs.jit_cache_hook, _Hook):
-        knobs.jit_cache_hook = _Hook(running, knobs.jit_cache_hook)
+        knobs.jit_cache_hook = _Hook(knobs.jit_cache_hook)
+    if not isinstance(vars(tuner)["_bench"], wrapt.FunctionWrapper):
+        wrapt.wrap_function_wrapper(tuner, "_bench", _time)
 
 
-def _require_built(origin: KernelOrigin, function: Any, specialisation: str) -> None:
-    layers = _layers(function.module, function.name)
-    if function.jit_function not in layers:
-        return  # made inside a function, so no other process can find it
+def choices(digest: str) -> dict[str, int]:
+    """Of a solution's autotuners: by a kernel's name and its key's numbers, which configuration."""
+    return {
+        " ".join([tuner.base_fn.__name__, *map(str, _numbers(key))]): tuner.configs.index(config)
+        for tuner in _tuners[digest]
+        for key, config in tuner.cache.items()
+        if config in tuner.configs
+    }
+
+
+def _time(timed: Any, tuner: Any, args: Any, options: dict[str, Any]) -> Any:
+    if (origin := running.origin) is None:
+        return timed(*args, **options)
+    tuner.cache_results = False  # which would store made-up times, or keep `run` from a choice
+    if origin.tuned is None:
+        rehearsal.put_off()
+        _tuners[origin.digest].add(tuner)
+        return timed(*args, **options)
+    given = {**tuner.nargs, **options}
+    key = _numbers(given[name] for name in tuner.keys if name in given)
+    return [_distance(origin.tuned, tuner, options["config"], key)]
+
+
+def _distance(tuned: Mapping[str, int], tuner: Any, config: Any, key: list[float]) -> float:
+    """To the nearest key for which `run` chose `config`."""
+    distances = [math.inf]
+    for text, number in tuned.items():
+        name, *theirs = text.split()
+        if name == tuner.base_fn.__name__ and tuner.configs[number : number + 1] == [config]:
+            pairs = zip(key, map(float, theirs), strict=False)
+            distances.append(sum(abs(math.asinh(a) - math.asinh(b)) for a, b in pairs))
+    return min(distances)
+
+
+def _numbers(values: Iterable[Any]) -> list[float]:
+    return [each + 0 for each in values if isinstance(each, int | float)]
+
+
+def _require_built(origin: Origin, function: Any, specialisation: str) -> None:
+    if _kernel(function.module, function.name) is not function.jit_function:
+        raise RuntimeError(
+            f"{function.name} is defined inside a function, so only a waiting call can compile it"
+        )
     settle_cache_key(function.jit_function)
-    wanted = _for_each_config(layers, specialisation)
-    builds = [
-        background.submit(
-            f"{origin.digest} {each}",
-            functools.partial(_build, origin, function.module, function.name, each),
-            Priority.ASKED,
-        )
-        for each in wanted
-    ]
-    # If one has failed, Triton now meets the error itself. An autotuner skips that configuration.
-    if pending := [each for each in builds if not each.done()]:
-        raise Building(pending[-1])
+    work = functools.partial(_build, origin, function.module, function.name, specialisation)
+    # If the build has failed, Triton now meets the error itself.
+    require_done(background.submit(f"{origin.digest} {specialisation}", work, Priority.ASKED))
 
 
-def _layers(module: str, name: str) -> list[Any]:
-    """A module's kernel, and what each autotuner or heuristic around it wraps."""
-    layers, layer = [], getattr(sys.modules.get(module), name, None)
-    while isinstance(layer, triton.runtime.KernelInterface):
-        layers.append(layer)
+def _kernel(module: str, name: str) -> Any:
+    """A module's kernel, from inside any autotuner or heuristic."""
+    layer: Any = getattr(sys.modules.get(module), name, None)
+    while isinstance(getattr(layer, "fn", None), triton.runtime.KernelInterface):
         layer = layer.fn
-    return layers
+    return layer
 
 
-def _for_each_config(layers: list[Any], specialisation: str) -> list[str]:
-    """An autotuner is about to ask for them all."""
-    facts = json.loads(specialisation) | {"key": ""}  # orjson would refuse an infinite constant
-    configs = [config.all_kwargs() for layer in layers for config in getattr(layer, "configs", ())]
-    names = [layers[-1].arg_names[path[0]] for path in facts["constant_keys"]]
-    constants = [*zip(names, facts["constant_vals"], strict=True)]
-    return [
-        json.dumps(
-            facts
-            | {"constant_vals": [config.get(name, value) for name, value in constants]}
-            | {"options": {name: config.get(name, x) for name, x in facts["options"].items()}},
-            default=str,
-        )
-        for config in configs or [{}]
-    ]
-
-
-def _build(origin: KernelOrigin, module: str, name: str, specialisation: str, target: Any) -> None:
+def _build(origin: Origin, module: str, name: str, specialisation: str, target: Any) -> None:
     precompile.aim_at(target)
     origin.load()
-    settle_cache_key(function := _layers(module, name)[-1])
+    settle_cache_key(function := _kernel(module, name))
     compile_server.build_launcher(function.preload(specialisation), target)

@@ -71,7 +71,7 @@ def bind(launches: Sequence[Launch], before_load: BeforeLoad = lambda _: None) -
     _require_aligned(examples[: launches[0].specialised])
     before_load(launches)
     with torch.cuda.device(device):  # a negative index leaves the current device alone
-        if _on_amd():
+        if on_amd():
             launch = _for_each_storage_size(launches, before_load)
         else:
             launch = _direct(launches, examples)
@@ -81,8 +81,7 @@ def bind(launches: Sequence[Launch], before_load: BeforeLoad = lambda _: None) -
 def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Launcher:
     specialised = launches[0].specialised
     binaries = [_load(step, examples) for step in launches]
-    driver = triton.runtime.driver.active
-    scope = {"stream_of": driver.get_current_stream, "unaligned": _unaligned}
+    scope: dict[str, Any] = {"unaligned": _unaligned}
     varying, scalars = launches[0].varying, launches[0].scalars
     supplied = [Variable(f"scalar{n}") for n in range(len(scalars))]
     scope["usual"] = lambda: scalars
@@ -93,20 +92,35 @@ def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Lau
         f"def launch({', '.join(tensors)}{', supply=usual' * varying}):",
         *(f"{pointer} = {_address(n, examples)}" for n, pointer in enumerate(pointers)),
         f"if ({' | '.join(pointers[:specialised])}) % {ALIGNMENT}: raise unaligned()",
-        f"stream = stream_of({driver.get_current_device()})",
+        stream_line(scope),
         *[f"{', '.join(supplied)}, = supply()"] * varying,
     ]
     for step, compiled in zip(launches, binaries, strict=True):
-        if not _recognised(compiled, step.grid):
-            return _ordinary(launches)
         named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
         tail = (*(supplied if varying else step.scalars), *(step.constants[name] for name in named))
-        head = (*step.grid, Variable("stream"), compiled.function, compiled.packed_metadata)
-        function, arguments = shortcut(compiled.run, (*head, None, None, None, *pointers, *tail))
-        lines.append(source_of(function, scope) + source_of(arguments, scope))
+        lines.append(line_of(compiled, step.grid, (*pointers, *tail), scope))
+    if not all(lines):
+        return _ordinary(launches)
     exec("\n    ".join(lines), scope)
     launch: Launcher = scope["launch"]
     return launch
+
+
+def stream_line(scope: dict[str, Any]) -> str:
+    driver = triton.runtime.driver.active
+    return f"stream = {source_of(driver.get_current_stream, scope)}({driver.get_current_device()})"
+
+
+def line_of(
+    compiled: Any, grid: tuple[int, int, int], arguments: Sequence[Any], scope: dict[str, Any]
+) -> str:
+    """Source that launches a loaded binary on `stream`. Empty if this Triton is not recognised."""
+    if not _recognised(compiled, grid):
+        return ""
+    _loaded.add(compiled)
+    head = (*grid, Variable("stream"), compiled.function, compiled.packed_metadata)
+    function, passed = shortcut(compiled.run, (*head, None, None, None, *arguments))
+    return source_of(function, scope) + source_of(passed, scope)
 
 
 def _address(n: int, examples: Sequence[torch.Tensor]) -> str:
@@ -204,7 +218,7 @@ def _on_device(launch: Launcher, device: int) -> Launcher:
     return guarded
 
 
-def _on_amd() -> bool:
+def on_amd() -> bool:
     return bool(triton.runtime.driver.active.get_current_target().backend == "hip")
 
 

@@ -8,6 +8,7 @@ function with flashinfer's signature that does nothing, and a hit's kernel does 
 
 import functools
 import itertools
+import math
 import subprocess
 import sys
 import tempfile
@@ -123,7 +124,8 @@ def device_memory() -> tuple[float, float]:
     readings = [serve()]
     with fib_apply.enable_apply():
         readings.append(serve())
-    assert fib_apply.stats()["hits"], "there is no evidence for this GPU"
+    if not fib_apply.stats()["hits"]:  # there is no evidence for this GPU
+        return math.nan, math.nan
     return tuple((on - off) / 2**20 for off, on in zip(*readings, strict=True))
 
 

@@ -67,11 +67,14 @@ def load_aiter():
         kernels = importlib.import_module(f"aiter{AITER_KERNELS}.attention.unified_attention")
         for kernel in vars(kernels).values():
             if isinstance(kernel, triton.runtime.KernelInterface):
-                kernel.run = _without_amd_options(kernel.run)
+                kernel.run = _without_amd_options(kernel)
     _import("aiter_unified_attention")
 
 
-def _without_amd_options(run):
+def _without_amd_options(kernel):
+    run = kernel.run
+    if "waves_per_eu" in kernel.arg_names:
+        return run
     return lambda *arguments, waves_per_eu=0, **options: run(*arguments, **options)
 
 

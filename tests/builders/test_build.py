@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
-from fib_apply import settings
+from fib_apply import builders, settings
 from fib_apply.builders import BuildError, WrongDtype, WrongShape, build
+from fib_apply.errors import Building
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.rmsnorm import RMSNorm
 from fib_apply.ops.sizes import Case
@@ -134,3 +135,42 @@ def test_what_cannot_be_built_says_why(source, spec, cause):
 def test_a_wrong_result_is_refused(expression, error):
     with pytest.raises(error, match="output"):
         output(returning("wrong", expression))
+
+
+def test_a_package_that_is_not_yet_imported_is_imported_by_another_thread(tmp_path, monkeypatch):
+    waits = "import os, time\nwhile not os.path.exists(__file__ + '.go'): time.sleep(0.01)"
+    (tmp_path / "slow_package.py").write_text(waits)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = solution("importing", "import math, slow_package\ndef run(x, w): return x * w")
+    with pytest.raises(Building) as building:
+        builders.build(own, DEFINITION, wait=False)
+    (tmp_path / "slow_package.py.go").touch()
+    building.value.build.result()
+    assert builders.build(own, DEFINITION, wait=False)(X, WEIGHT)[0].equal(X * WEIGHT)
+
+
+def test_an_extension_that_a_call_compiles_is_compiled_by_another_thread():
+    source = """
+        from torch.utils.cpp_extension import load_inline
+        def run(x, w):
+            try:
+                load_inline("broken", "#error mine", no_implicit_headers=True)
+            except Exception as error:
+                return x * ("#error mine" in str(error) or "Ninja is required" in str(error))
+        """
+    builders.start(own := solution("lazy", source)).result()
+    function = builders.build(own, DEFINITION, wait=False)
+    with pytest.raises(Building) as building:
+        function(X, WEIGHT)
+    building.value.build.exception()
+    assert function(X, WEIGHT)[0].equal(X)
+
+
+def test_a_solution_that_would_compile_in_the_call_serves_only_calls_that_may_wait():
+    source = "import torch\ndef run(x, w): return torch.compile(torch.mul, disable=True)(x, w)"
+    own = solution("compiling", source)
+    with pytest.raises(builders.BuildError, match=r"uses torch\.compile"):
+        builders.build(own, DEFINITION, wait=False)
+    assert builders.build(own, DEFINITION)(X, WEIGHT)[0].equal(X * WEIGHT)
+    mentioning = solution("mentioning", "def run(x, w): return x * w  # beats torch.compile")
+    assert builders.build(mentioning, DEFINITION, wait=False)(X, WEIGHT)[0].equal(X * WEIGHT)

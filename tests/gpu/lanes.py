@@ -14,6 +14,7 @@ from fib_apply.bench.harness.inputs import new_seed
 from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.dispatch import active
 from fib_apply.errors import Declined
+from fib_apply.evidence.records import REFERENCE
 from fib_apply.kernels.launch.catalog import kernels, kernels_for
 
 
@@ -69,7 +70,7 @@ class Lane:
             if self.counted:
                 self._ours = harness.calls_of(harness.site.wrapper)[0]
             else:
-                call = SimpleNamespace(op=op, device=hardware.default_index())
+                call = SimpleNamespace(op=op, form=REFERENCE, device=hardware.default_index())
                 self._ours = harness.substituted(active.choosers[-1](call).eager)[0]
             before = {name: x.clone() for name, x in self.inputs.items()}
             self._stock()

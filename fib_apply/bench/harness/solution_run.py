@@ -1,11 +1,13 @@
 """Runs one job of a dataset's own solution, which is trusted with nothing."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from fib_apply import builders
 from fib_apply.bench.checks import audit, tampering
 from fib_apply.bench.checks.checker import Checker, guarded
 from fib_apply.bench.checks.judging import Errors, Judge, Mismatch
@@ -40,6 +42,7 @@ class SolutionRun:
         self.obstacle = ""  # why the baseline cannot run, if it cannot
         self._blamed, self._advice, self._seed = False, "", 0
         self._ours = self._theirs = Attempt(None)
+        self._tuned: set[str] = set()
 
     def run(self) -> Outcome:
         suite, recorder = self.suite, self.recorder
@@ -160,13 +163,22 @@ class SolutionRun:
             checker.check(harness, replay)
 
         facts |= {"overwrites": sorted(checker.overwritten), "loosened": judge.loosened}
-        facts |= {"small_caches": not reaches_far}
+        facts |= {"small_caches": not reaches_far, "tuned": self._newly_tuned()}
+        if why := builders.why_it_stalls(self.suite.solution):
+            judge.remarks.add(f"{why}, so it serves only calls that have no fallback")
         facts |= {} if judge.matches_reference else {"definition": ""}
         reference_us = device.stock if self.suite.standalone else min(done for _, done in times)
         measured = judge.errors, device, host, reference_us / 1e3, facts
         log = "; ".join(sorted(judge.remarks))
         self.remark = self.remark or log
         return self.recorder.passed(self.suite.candidate, point, *measured, log)
+
+    def _newly_tuned(self) -> dict[str, int]:
+        foreign = sys.modules.get("fib_apply.kernels.launch.foreign")
+        choices = foreign.choices(self.suite.candidate.digest) if foreign else {}
+        new = {key: number for key, number in choices.items() if key not in self._tuned}
+        self._tuned.update(new)
+        return new
 
     def _check_edges(self, point: Point, checker: Checker) -> bool:
         """False if memory was too short for one of them."""
@@ -177,7 +189,7 @@ class SolutionRun:
             self._begin(point, on_edges.occasion_of(op, edge, case))
             try:
                 with on_edges.harness_on(op, edge, self.suite.job.definition) as (harness, bands):
-                    harness.take(self.suite.function)
+                    harness.take(self.suite.function())
                     checker.check(harness, harness.ours[0], given=bands)
             except on_edges.NoRoom:
                 complete = self._blamed = False

@@ -59,7 +59,12 @@ class Suite(ABC):
         return self.job.form
 
     def build(self) -> None:
-        self.function = builders.build(self.solution, self.job.definition.model_dump(mode="json"))
+        self._fields = self.job.definition.model_dump(mode="json")
+        self.function()
+
+    def function(self) -> builders.Function:
+        """A new one for each harness, as apply has for each shape."""
+        return self.candidate.function(self._fields)
 
     @abstractmethod
     def checks(self, point: Point) -> Iterator[Check]:
@@ -105,7 +110,7 @@ class AdapterSuite(Suite):
 
     def _advisory(self, case: Case) -> Harness:
         harness = AdvisoryHarness(self.job.op, self.reference, case, definition=self.job.definition)
-        harness.take(self.function)
+        harness.take(self.function())
         harness.unasked = self._unasked
         return harness
 
@@ -159,7 +164,7 @@ class ReferenceSuite(Suite):
 
     def timed(self, point: Point, overwritten: Collection[str]) -> Harness:
         # As `apply` calls it: on copies of the inputs that it overwrites.
-        function = builders.copying(self.function, self.job.definition.model_dump(), overwritten)
+        function = builders.copying(self.function(), self._fields, overwritten)
         return self._harness(point.workload.axes, self._stored, timed=function)
 
     def examine(self, point: Point, judge: Judge, blaming: Blaming) -> None:
@@ -221,7 +226,7 @@ class ReferenceSuite(Suite):
         magnitude = magnitude if source.scaled else 1.0
         kind = sampling.SamplerHarness if self._sampler else ReferenceHarness
         harness = kind(definition, self.reference, source, magnitude, for_timing=bool(timed))
-        harness.take(timed or self.function)
+        harness.take(timed or self.function())
         harness.primary = primary
         return harness
 

@@ -22,8 +22,8 @@ from tests.builders.solutions import TRITON_NORM, solution
 from tests.kernels.launch.stand_in_hip import StandInHip
 
 CONFIG = {"num_warps": 1}
-TUNED = "@triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], [], do_bench=once)"
-ONCE = "once = lambda call, quantiles: call() or [1, 1, 1]"
+TUNED = "@triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], [])\n"
+UNREAD = [SimpleNamespace(tensors=(), scalars=())]
 hip, compiled_here = None, []
 
 
@@ -86,14 +86,32 @@ def foreseen(width):
 
 
 def foreign(tuned):
-    head = f"{ONCE}\n{TUNED}\n" if tuned else ""
-    source = TRITON_NORM.format(eps=1e-6).replace("@triton.jit", head + "@triton.jit")
+    source = TRITON_NORM.format(eps=1e-6).replace("@triton.jit", f"{TUNED * tuned}@triton.jit")
+    source = source.replace("    kernel[", "    try: kernel[") + "    except Exception: pass"
     op = RMSNorm("bfloat16", 128, 1e-6)
-    function = builders.build(solution("theirs", source), op.definition(), wait=False)
+    function = builders.build(solution("theirs", source), op.definition(), wait=False, tuned={})
     inputs, seen = op.inputs(Case(3), torch.device("cpu")).values(), []
-    unread = [SimpleNamespace(tensors=(), scalars=())]
-    hip.record(unread, lambda: seen.append(_attempts(lambda: function(*inputs))))
-    return seen[0]
+    launches = hip.record(UNREAD, lambda: seen.append(_attempts(lambda: function(*inputs))))
+    return *seen[0], len(launches)
+
+
+def foreign_among_ranks():
+    """How many calls are put off, at the first size and at one that needs another binary."""
+    source = TRITON_NORM.format(eps=1e-5).replace("WIDTH: ", "ROWS: tl.constexpr, WIDTH: ")
+    own = solution("ranks", source.replace("output, len", "output, len(output), len"), "by_ranks")
+    op, counts = RMSNorm("bfloat16", 128, 1e-5), []
+
+    def count(rows):
+        inputs = op.inputs(Case(rows), torch.device("cpu")).values()
+        for attempts in itertools.count():
+            with contextlib.suppress(Building):
+                builders.build(own, op.definition(), wait=False)(*inputs)
+                return counts.append(attempts)
+
+    with mock.patch.dict(os.environ, WORLD_SIZE="2"), mock.patch.object(ranks, "CALLS", 50):
+        ranks.wait([builders.start(own)])
+        hip.record(UNREAD, lambda: [*map(count, (3, 4))])
+    return counts, any(compiled_here)
 
 
 def _crash(victim, target):

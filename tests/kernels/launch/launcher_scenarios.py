@@ -53,7 +53,7 @@ def _bind(kind):
     return launcher.bind(launches), launches
 
 
-def _spy(owner, name):
+def spy(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
@@ -71,7 +71,7 @@ def _call(bound, launches, tensors):
         for launch in launches:
             dataclasses.replace(launch, tensors=tensors).run()
 
-    with _spy(JITFunction, "run") as jit, _spy(HIPLauncher, "__call__") as python_half:
+    with spy(JITFunction, "run") as jit, spy(HIPLauncher, "__call__") as python_half:
         seen = hip.record(launches, call)
     loaded = hip.modules_loaded - loaded
     ordinary = None if declined else hip.record(launches, call_ordinarily)

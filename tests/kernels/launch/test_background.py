@@ -29,7 +29,11 @@ def test_what_was_built_ahead_is_ready_for_its_first_call(observe):
 
 @pytest.mark.parametrize("tuned", [False, True])
 def test_a_datasets_triton_kernel_is_built_elsewhere_in_one_round(observe, tuned):
-    assert observe(scenarios.foreign, tuned) == (1, False)
+    assert observe(scenarios.foreign, tuned) == (1, False, 1)
+
+
+def test_ranks_wait_for_a_datasets_kernel_only_in_the_first_call(observe):
+    assert observe(scenarios.foreign_among_ranks) == ([0, 50], False)
 
 
 def test_a_compiler_that_crashes_fails_only_its_own_job(observe):
