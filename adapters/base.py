@@ -91,6 +91,7 @@ class Adapter(ABC):
     # "name=-1" names one further value that means the same as the default.
     ignored: ClassVar[Sequence[str]] = ("enable_pdl",)
     writes: ClassVar[Sequence[str]] = ("out", "lse")  # the parameters that a call writes to
+    returns_scratch: ClassVar[bool] = False  # so that only what it writes is its result
     # Whether `read` looks at nothing but its arguments, and of a tensor at no more than a guard
     # holds. Then a call like an earlier one is not read. The context must be None or a tuple.
     stateless: ClassVar[bool] = False

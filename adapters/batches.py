@@ -14,6 +14,7 @@ Attention = GqaDecode | PagedPrefill | RaggedPrefill
 CSR, TABLE, RAGGED = "csr", "table", "ragged"
 # A form's flags. `kernels/attention/clamped_loop.py` describes the two layouts.
 OUT, SCALED, PACKED, INTERLEAVED = "out", "scaled", "packed", "interleaved"
+FRESH = "fresh"  # a request of several queries has its newest keys and values outside the cache
 
 
 class Index(NamedTuple):
@@ -33,6 +34,7 @@ class Batch(NamedTuple):
     v: Tensor
     out: Tensor | None
     small: Index
+    fresh: tuple[Tensor, ...] = ()  # keys and values, a row for each query
 
     def scales(self) -> tuple[Tensor, ...]:
         """For a host that takes them even where it does not use them."""
@@ -49,6 +51,7 @@ class Options(NamedTuple):
     decodes: bool = True  # whether the host has a path of its own for requests of one query
     layout: str = "NHD"
     flags: tuple[str, ...] = ()
+    v_factor: float | None = None  # where the host takes numbers for scales
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Run:
     requests: int  # for prefill, rounded up
     most_keys: int  # in a request, rounded up; 0 if they are not to be split
     returns_output: bool
+    v_factor: float = 1.0
 
 
 def first_of(scale: Tensor | None) -> Tensor | None:
@@ -70,7 +74,7 @@ def unified_arguments(
     op: Attention, batch: Batch, sm_scale: float, maxima: tuple[int, int]
 ) -> tuple[Any, ...]:
     """Those that vLLM's and aiter's `unified_attention` share, up to the scale of the keys."""
-    q, k, v, out, index = batch
+    q, k, v, out, index, _ = batch
     lengths = (index.query_starts, maxima[0], index.lengths, maxima[1])
     mask = (getattr(op, "causal", True), (op.window_left, 0 if op.window_left >= 0 else -1))
     return q, k, v, out, *lengths, sm_scale, *mask, index.indices, op.soft_cap, None

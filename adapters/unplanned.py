@@ -30,6 +30,7 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.batches import (
+    FRESH,
     OUT,
     PACKED,
     RAGGED,
@@ -56,7 +57,7 @@ MOST_TOKENS = 1 << 30  # of a batch's page table: the kernels count them in 32 b
 
 def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -> Reading:
     """The host's two maxima steer only the choice, since a graph's replay may exceed them."""
-    q, k, v, out, index = batch
+    q, k, v, out, index, fresh = batch
     query_starts, starts, indices, lengths, k_scale, v_scale = index
     device, rows, addressing = q.get_device(), len(q), options.addressing
     # No guard holds these, since their sizes change with every step.
@@ -79,6 +80,8 @@ def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -
         room = len(k) if indices is None else indices.numel()
         fits = fits and (indices is None or indices.ndim == 1)
     require(fits, "the index tensors do not describe one batch")
+    beside = () if out is None else (out, *fresh)
+    require(all(len(each) == rows for each in beside), "a tensor has other rows than q")
     require(rows and requests > 0 and room, "the batch is empty")
     if most_queries == 1 and options.decodes:
         # vLLM gives another maximum under capture than in the warm-up, and the key must not change.
@@ -89,7 +92,7 @@ def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -
     shapes = (q.shape[1:], q.dtype, k.shape[1:], k.dtype, device)
     limits = (power_above(room), power_above(min(max(requests * most_keys, 1), MOST_TOKENS)))
     key = (options, shapes, size, limits, out is not None, k_scale is not None, lengths is None)
-    return key, tuple(index), (q, k, v) if out is None else (q, k, v, out)
+    return key, tuple(index), (q, k, v, *beside)
 
 
 def window_of(window_size: Sequence[int], causal: object) -> int:
@@ -139,7 +142,9 @@ class Unplanned(Adapter):
         require(kv_heads and heads[0] % kv_heads == 0, "query heads do not divide among KV heads")
         require(number(options.soft_cap, "the soft cap") >= 0, "the soft cap is negative")
         kv_dtype = kv_dtype_name(cache_dtype, dtype)
-        require(scaled or not kv_dtype, "an fp8 cache has no scales")
+        require(
+            scaled or not kv_dtype or options.v_factor is not None, "an fp8 cache has no scales"
+        )
         fields = {"layout": options.layout, "window_left": int(options.window_left)}
         fields |= {"soft_cap": float(options.soft_cap), "kv_dtype": kv_dtype}
         shape = (dtype_name(dtype), heads[0], kv_heads, heads[1])
@@ -152,11 +157,14 @@ class Unplanned(Adapter):
             op = PagedPrefill(*shape, page_size, causal=options.causal, **fields)
         require(self.serves(op), "no kernel reads such a cache")
         # Prefill takes its key scale through the queries, which float16 has too little range for.
-        require(decode or not scaled or op.dtype == "bfloat16", "float16 prefill has scales")
+        in_kernel = decode or PACKED in flags
+        require(in_kernel or not scaled or op.dtype == "bfloat16", "float16 prefill has scales")
         require(limits[0] * page_size <= MOST_TOKENS, "the page table is too long")
         scale = heads[1] ** -0.5 if options.sm_scale is None else options.sm_scale
         facts = number(scale, "the scale"), requests, int(most_keys), self.returns_output
-        run = Run(op, self.addressing, *facts)
+        run = Run(
+            op, self.addressing, *facts, 1.0 if options.v_factor is None else options.v_factor
+        )
         flags += [OUT] * out + [SCALED] * scaled
         size = Size(rows, UNKNOWN_LENGTH, min(limits[0] * page_size, limits[1]))
         return Call(op, Form(self.name, (*sorted(flags),), self.backend()), size, device, run)
@@ -165,10 +173,13 @@ class Unplanned(Adapter):
         return self.host.name
 
     def check(self, call: Call, tensors: Tensors) -> None:
-        (q, k, v, *out), op, device = tensors, call.details.op, call.device
+        (q, k, v, *beside), op, device = tensors, call.details.op, call.device
         heads, value_dim = (len(q), op.num_qo_heads), getattr(op, "value_dim", op.head_dim)
         _check_rows(q, "q", (*heads, op.head_dim), op.torch_dtype, device)
-        for each in out:
+        for each in beside[1:]:
+            shape = (len(q), op.num_kv_heads, op.head_dim)
+            _check_rows(each, "a new key or value", shape, op.torch_dtype, device)
+        for each in beside[:1]:
             require_like(each, "out", (*heads, value_dim), op.torch_dtype, device)
             require(each.is_contiguous(), "the output is not contiguous")
         if self.addressing == RAGGED:
@@ -184,7 +195,8 @@ class Unplanned(Adapter):
         if isinstance(call.op, GqaDecode):
             return {}
         rows = (0, 1, 2) if self.addressing == RAGGED else (0,)
-        return dict.fromkeys((*rows, *[3] * (OUT in call.form.flags)), 0)
+        flags = call.form.flags
+        return dict.fromkeys((*rows, *range(3, 3 + (OUT in flags) + 2 * (FRESH in flags))), 0)
 
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:
         return self.addressing != RAGGED and not tensors[1].is_contiguous()
@@ -192,6 +204,8 @@ class Unplanned(Adapter):
     def with_kernel(self, call: Call, bind: BindKernel, index: Any, tensors: Tensors) -> Serve:
         if isinstance(call.op, GqaDecode):
             return unplanned_serving.decode(call, bind, Index(*index), tensors)
+        if PACKED in call.form.flags:
+            return unplanned_serving.packed_prefill(call, bind, Index(*index), tensors)
         return unplanned_serving.prefill(call, bind, Index(*index), tensors)
 
     def with_function(self, call: Call, function: Function) -> Serve:
@@ -199,7 +213,8 @@ class Unplanned(Adapter):
 
     def snapshot(self, call: Call, index: Any, tensors: Tensors) -> Snapshot:
         (q, k, v, *_), run, index = tensors, call.details, Index(*index)
-        layout, table = layout_of(q=q), as_page_table(run, index, len(q))
+        layout = layout_of(q=q, **dict(zip(("key", "value"), tensors[4:], strict=False)))
+        table = as_page_table(run, index, len(q))
         if self.addressing == RAGGED:
             return Snapshot(layout | layout_of(k=k, v=v), {}, {"sm_scale": run.sm_scale}, table)
         if PACKED in call.form.flags:
@@ -246,7 +261,7 @@ def _check_rows(
     require(aligned, f"{name} is unaligned")
 
 
-def _check_packed(k: Tensor, v: Tensor, op: GqaDecode, device: int) -> None:
+def _check_packed(k: Tensor, v: Tensor, op: GqaDecode | PagedPrefill, device: int) -> None:
     vector, heads = ALIGNMENT // k.itemsize, (len(k), op.num_kv_heads)
     keys = (*heads, op.head_dim // vector, op.page_size, vector)
     require_like(k, "the cache", keys, op.cache_dtype, device)

@@ -3,6 +3,7 @@ that call's stream or graph."""
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ from fib_apply.ops.prefill_sizes import SPLIT_FLOATS, Scalars
 
 def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:
     run: Run = call.details
-    (q, k, *rest), op, table = tensors, run.op, run.addressing == TABLE
+    (q, k, v, *given), op, table = tensors, run.op, run.addressing == TABLE
     assert isinstance(op, GqaDecode)
     allocators = []
 
@@ -37,34 +38,68 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
         allocators.append(allocator(partials := q.new_empty(elements, dtype=torch.float32)))
         return partials
 
-    if PACKED in call.form.flags:
-        strides = (k.stride(0), 0, k.stride(1))
-        v_run = ALIGNMENT // k.itemsize if INTERLEAVED in call.form.flags else op.page_size
-    else:
-        strides, v_run = paged_cache.strides((k, rest[0]), op.layout)[:3], 0
-    operands = (None, index.query_starts if table else index.starts, *index[2:])
+    packed = PACKED in call.form.flags
+    strides = (k.stride(0), 0, k.stride(1))
+    strides = strides if packed else paged_cache.strides((k, v), op.layout)[:3]
+    # What the kernel needs, and the host is not given.
+    in_order = _constant(q.device, *range(run.requests + 1))
+    factors = [_constant(q.device, each) for each in (1.0, run.v_factor)]
+
+    def operands(index: Tensors) -> tuple[Any, ...]:
+        starts, scales = index[0 if table else 1], index[4:] if run.v_factor == 1 else factors
+        return in_order if starts is None else starts, index[2], index[3], *scales
+
+    example = given[0] if given else q.new_empty(q.shape)
     batch, fixed = run.requests, (q.stride(0) // 8, q.stride(1) // 8, run.sm_scale)
     launch = bind(
-        tensors,
-        operands,
+        (q, k, v, example),
+        (None, *operands(index)),
         (batch, index.indices.stride(0), *fixed),
         scratch,
         cache_strides=strides,
-        v_run=v_run,
+        v_run=_run_of(call, k) if packed else 0,
     )
-    (new_scratch,), returns = allocators, run.returns_output
+    (new_scratch,), new_out, returns = allocators, allocator(example), run.returns_output
 
-    def serve(index: Tensors, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor | None:
-        partials, indices = new_scratch(), index[2]
-        rest = (partials if each is None else each for each in index[3:])
-        given = (q, k, v, out, partials, partials, index[0 if table else 1], indices, *rest)
+    def serve(
+        index: Tensors, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
+    ) -> Tensor | None:
+        partials, out = new_scratch(), new_out() if out is None else out
+        rest = [partials if each is None else each for each in operands(index)]
         if table:
-            launch(*given, supply=lambda: (batch, indices.stride(0), *fixed))
+            scalars = (batch, index[2].stride(0), *fixed)
+            launch(q, k, v, out, partials, partials, *rest, supply=lambda: scalars)
         else:
-            launch(*given)
+            launch(q, k, v, out, partials, partials, *rest)
         return out if returns else None
 
     return serve
+
+
+def packed_prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:
+    run: Run = call.details
+    require(run.sm_scale > 0, "the scale is not positive")
+    q, k, v, out, new_k, new_v = (*tensors, None, None)[:6]
+    rows = (tensors[0], *(tensors[4:] or tensors[:1] * 2))
+    fixed = (*(step // 8 for each in rows for step in each.stride()[:2]), run.sm_scale)
+    launch = bind(
+        (q, k, v, out, new_k, new_v, index.query_starts, *index[2:], None),
+        (len(index.lengths), len(tensors[0]), index.indices.stride(0), *fixed),
+        v_run=_run_of(call, tensors[1]),
+        room=(run.requests, call.size.rows),
+    )
+
+    def serve(index: Tensors, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *new: Tensor) -> None:
+        starts, _, table, *rest = (q if each is None else each for each in index)
+        scalars = (len(starts) - 1, len(q), table.stride(0), *fixed)
+        launch(q, k, v, out, *(new or (q, q)), starts, table, *rest, q, supply=lambda: scalars)
+
+    return serve
+
+
+def _run_of(call: Call, k: Tensor) -> int:
+    """How many of a packed cache's tokens have their values side by side."""
+    return ALIGNMENT // k.itemsize if INTERLEAVED in call.form.flags else k.shape[3]
 
 
 def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:
@@ -77,7 +112,7 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
     if page_size:
         k, v = paged_cache.halves((k, v), op.layout)
     example = q.new_empty(1, op.num_qo_heads, op.value_dim)
-    unused = _ones(q.device, run.requests)  # also the lengths of pages of one token
+    unused = _constant(q.device, *[1] * run.requests)  # also the lengths of pages of one token
     partials = q.new_empty(SPLIT_FLOATS if run.most_keys else 4, dtype=torch.float32)
     new_out, new_partials = rows_allocator(example), allocator(partials)
     scales = q.new_empty(1, *q.shape[1:]) if scaled else q
@@ -135,7 +170,8 @@ def solution(call: Call, function: Function) -> Serve:
             q = q[index.query_starts[:-1].clamp(max=rows - 1)]
         q = _scaled(q, index.k_scale) if scaled else q.contiguous()
         result, _ = function(q, fp8.as_declared(k), fp8.as_declared(v), *table, run.sm_scale)
-        result = result * index.v_scale.view(()) if scaled else result
+        if scaled or run.v_factor != 1:
+            result = result * (index.v_scale.view(()) if scaled else run.v_factor)
         if by_request:
             row = torch.arange(rows, dtype=torch.int32, device=q.device)
             request = torch.searchsorted(index.query_starts[1:], row, right=True)
@@ -147,10 +183,11 @@ def solution(call: Call, function: Function) -> Serve:
     return serve
 
 
-@functools.cache
-def _ones(device: torch.device, count: int) -> Tensor:
-    """Never freed, since a graph may point at them, and ready for any stream."""
-    return torch.ones(count, dtype=torch.int32, device="cpu").to(device)
+@functools.lru_cache(maxsize=None, typed=True)
+def _constant(device: torch.device, *values: float) -> Tensor:
+    """Never freed, since a graph may point at it, and ready for any stream."""
+    dtype = torch.int32 if type(values[0]) is int else torch.float32
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device)
 
 
 def _scaled(q: Tensor, scale: Tensor) -> Tensor:

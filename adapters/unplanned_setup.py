@@ -1,5 +1,6 @@
 """Rebuilds a stock attention call that has no plan, from a workload."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import Arguments, CallSetup, Form
 from fib_apply.adapters.batches import (
+    FRESH,
     INTERLEAVED,
     OUT,
     PACKED,
@@ -62,7 +64,12 @@ def setup(
     out = q.new_empty(*q.shape[:2], v.shape[-1]) if OUT in form.flags else None
     # Prefill says that a request may have two queries, or the host might decode instead.
     maxima = (max(2, *case.queries) if case.queries else 1, max(case.lengths))
-    batches = (Batch(q, keys, values, out, index) for keys, values in caches)
+    fresh = {}
+    if FRESH in form.flags:
+        for name, cache, scale in zip(("key", "value"), (k, v), index[4:], strict=True):
+            newest = _newest(cache, index, case).to(q.dtype) * (1 if scale is None else scale[0])
+            (fresh[name],) = lay_out(newest, case.layout.get(name, {}))
+    batches = (Batch(q, keys, values, out, index, (*fresh.values(),)) for keys, values in caches)
     calls = [arguments(op, form, each, inputs["sm_scale"], maxima) for each in batches]
 
     def replan(shorter: Case) -> None:
@@ -76,7 +83,7 @@ def setup(
     def results(returned: Tensor | None) -> dict[str, Tensor]:
         return {"output": out if returned is None else returned}  # type: ignore[dict-item]
 
-    held = {"q": q, **dict(zip(names, caches[0], strict=True))}
+    held = {"q": q, **dict(zip(names, caches[0], strict=True)), **fresh}
     destinations = [] if out is None else [out]
     return CallSetup(calls, held, destinations, results, None if case.queries else replan)
 
@@ -92,6 +99,17 @@ def _index(addressing: str, op: Attention, case: Case, inputs: Mapping[str, Any]
     table = starts.new_zeros(case.rows, width)
     table[torch.arange(width, device=starts.device) < pages[:, None]] = inputs["kv_indices"]
     return Index(query_starts, None, table, starts.new_tensor(case.lengths))
+
+
+def _newest(cache: Tensor, index: Index, case: Case) -> Tensor:
+    """What a cache holds at each query's own position."""
+    own = [
+        range(keys - count, keys) for count, keys in zip(case.queries, case.lengths, strict=True)
+    ]
+    request = [n for n, each in enumerate(own) for _ in each]
+    position = index.indices.new_tensor([*itertools.chain(*own)])
+    pages = index.indices[request, position // cache.shape[1]]
+    return cache.view(torch.uint8)[pages, position % cache.shape[1]].view(cache.dtype)
 
 
 def _packed(

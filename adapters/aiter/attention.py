@@ -68,7 +68,7 @@ class PagedDecode(Unplanned):
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
     ) -> Arguments:
         assert isinstance(op, GqaDecode)
-        (q, k, v, out, index), partitions = batch, -(-maxima[1] // PARTITION)
+        (q, k, v, out, index, _), partitions = batch, -(-maxima[1] // PARTITION)
         each = op.head_dim * q.itemsize + 8  # a split's output, its greatest score and its sum
         workspace = q.new_empty(q.shape[:2].numel() * partitions * each, dtype=torch.uint8)
         last = index.starts.new_ones(len(q)) if index.lengths is None else index.lengths
@@ -109,7 +109,7 @@ class PagedPrefillCall(Unplanned):
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
     ) -> Arguments:
-        q, k, v, out, index = batch
+        q, k, v, out, index, _ = batch
         options = _options(op, sm_scale, out)
         if index.lengths is None:
             k, v = k[:, 0], v[:, 0]
@@ -149,7 +149,7 @@ class Varlen(Unplanned):
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
     ) -> Arguments:
-        q, k, v, out, index = batch
+        q, k, v, out, index, _ = batch
         return (q, k, v, index.query_starts, index.starts, *maxima), _options(op, sm_scale, out)
 
 

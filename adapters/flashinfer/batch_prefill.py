@@ -1,5 +1,6 @@
 """`run` of the ragged and paged prefill wrappers, and so `forward` and the `_return_lse` forms."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -22,13 +23,15 @@ from fib_apply.adapters.base import (
 )
 from fib_apply.adapters.flashinfer import plans, prefill_plan
 from fib_apply.adapters.flashinfer.attention import planned_cap, scales, use_scratch, uses_alibi
+from fib_apply.adapters.flashinfer.decode_plan import AITER
 from fib_apply.adapters.flashinfer.plans import Plan, PlannedAdapter, accepted
 from fib_apply.adapters.flashinfer.prefill_run import PrefillAdapter, PrefillRun
 from fib_apply.adapters.flashinfer.runs import LSE, OUT, STACKED, given_flags
+from fib_apply.adapters.unplanned_setup import without_empty_requests
 from fib_apply.errors import Declined
 from fib_apply.ops import fp8
 from fib_apply.ops.prefill import PagedPrefill, Prefill, RaggedPrefill
-from fib_apply.ops.sizes import power_above
+from fib_apply.ops.sizes import Case, power_above
 
 
 def _reading(
@@ -129,7 +132,11 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
         return Snapshot(layout, axes, {"sm_scale": run.sm_scale}, dict(table))
 
     def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "fa2")]
+        has_aiter = hasattr(sys.modules.get(self.module), "_auto_select_prefill_backend")
+        return [Form(self.name, (), backend) for backend in ("fa2", AITER)[: 1 + has_aiter]]
+
+    def runnable(self, form: Form, case: Case) -> Case:
+        return without_empty_requests(case) if form.backend == AITER else case
 
 
 class RaggedBatchPrefill(BatchPrefill):

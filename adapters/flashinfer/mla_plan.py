@@ -43,7 +43,7 @@ def _planned(
 ) -> Replays:
     exact = getattr(sys.modules["flashinfer.mla"], WRAPPER)
     require(type(self) is exact, "the wrapper is a subclass")
-    name = getattr(self, "_backend", "aiter")  # the ROCm port's has no other
+    name = getattr(self, "_backend", "aiter")  # the ROCm port's, whose calls to aiter are adapted
     require(name in ("fa2", "fa3"), f"the back end is {name}")
     require(q_data_type == kv_data_type, "query and cache differ in dtype")
     sizes = map(int, (num_heads, page_size, head_dim_ckv, head_dim_kpe))

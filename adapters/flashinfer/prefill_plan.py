@@ -10,6 +10,7 @@ from fib_apply import hardware
 from fib_apply.adapters.base import Observer, require, require_like
 from fib_apply.adapters.flashinfer import schedules
 from fib_apply.adapters.flashinfer.attention import op_fields, paged_lengths, require_stock, steps
+from fib_apply.adapters.flashinfer.decode_plan import AITER
 from fib_apply.adapters.flashinfer.plans import Plans, Replays, kind_of
 from fib_apply.ops.prefill import PagedPrefill, Prefill, RaggedPrefill
 from fib_apply.ops.prefill_sizes import size_of
@@ -94,13 +95,14 @@ def _fields(
     wrapper: Any, op_class: type[Prefill], dims: tuple[int, int], heads: tuple[int, int]
 ) -> dict[str, Any]:
     require_stock(wrapper, getattr(sys.modules["flashinfer.prefill"], op_class.api))
-    require(wrapper._backend in ("fa2", "fa3"), f"the back end is {wrapper._backend}")
+    known = ("fa2", AITER if torch.version.hip else "fa3")
+    require(wrapper._backend in known, f"the back end is {wrapper._backend}")
     dtypes = (wrapper._cached_q_data_type, wrapper._cached_kv_data_type)
     output = getattr(wrapper, "_cached_o_data_type", dtypes[0])
     require(output == dtypes[0], "query and output differ in dtype")
     # A wrapper that has had a mask may keep it, and then uses it whatever the plan says.
     masked = wrapper._custom_mask_buf is not None
-    require(not masked or wrapper._backend == "fa2", "fa3 has no custom masks")
+    require(not masked or wrapper._backend == "fa2", "only fa2 has custom masks")
     options = (wrapper._pos_encoding_mode, wrapper._window_left, wrapper._logits_soft_cap)
     fields = variant_of(dims, heads, dtypes, *options)
     return fields | {"layout": wrapper._kv_layout, "masked": masked}
@@ -141,8 +143,10 @@ def _note(
     plan = PLANS.store(wrapper, kind, schedules.note(wrapper) if kind.backend == "fa3" else None)
     plan.batch, plan.rows, plan.pages = batch, rows, on_host[0][-1] if room else 0
     plan.partials, counter = plan.scratch.reserve(workspace, 1)
-    if plan.schedule and not graph:
+    # For most page sizes, the port has just listed every token's place, and will read only that.
+    listed = getattr(wrapper, "_aiter_flat_gather_idx", None) is not None
+    if (plan.schedule or listed) and not graph:
         qo_indptr, kv_indptr, last = plan.scratch.copies(qo_indptr, starts, *on_host)
-        table = (kv_indptr, table[1], last if room else kv_indptr)
+        table = (kv_indptr, table[1].clone() if listed else table[1], last if room else kv_indptr)
     plan.operands = (counter, qo_indptr, *table, *masks)
     return plan.replays()

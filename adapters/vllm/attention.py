@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fib_apply.adapters.base import Arguments, Form, Reading, require
 from fib_apply.adapters.batches import (
+    FRESH,
     INTERLEAVED,
     OUT,
     PACKED,
@@ -19,7 +20,8 @@ from fib_apply.adapters.batches import (
     first_of,
     unified_arguments,
 )
-from fib_apply.adapters.unplanned import Unplanned, reading, window_of
+from fib_apply.adapters.unplanned import MOST_TOKENS, Unplanned, reading, window_of
+from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill
 from fib_apply.ops.sizes import power_above
@@ -29,18 +31,17 @@ SPLIT = "split_"  # starts a flag with the most requests to split, their rows, a
 
 
 class PagedDecode(Unplanned):
-    """Its prefill takes a request's newest keys from the arguments, and stays vLLM's."""
-
     name = "vllm_paged_decode"
     target = "vllm.v1.attention.ops.chunked_prefill_paged_decode:chunked_prefill_paged_decode"
-    addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode,)
+    addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
     returns_output = False
-    ignored = ("value", "max_seq_len")
+    ignored = ("max_seq_len",)
 
     @staticmethod
     def read(
         query: Tensor,
         key: Tensor | None,
+        value: Tensor | None,
         output: Tensor,
         kv_cache_dtype: str,
         key_cache: Tensor,
@@ -55,18 +56,23 @@ class PagedDecode(Unplanned):
         sm_scale: float | None,
         use_interleaved_v_cache: bool = False,
     ) -> Reading:
-        require(max_query_len == 1, "a request has several queries")
         require(key is None or key.shape[1] == key_cache.shape[1], "key has other heads")
         fp8 = kv_cache_dtype in ("fp8", "fp8_e4m3")
         require(fp8 == (key_cache.itemsize == 1), "kv_cache_dtype is not the cache's, or not e4m3")
         scales = (k_scale, v_scale) if fp8 else ()
         index = Index(query_start_loc, None, block_table, seq_lens, *scales)
-        flags = (PACKED, INTERLEAVED) if use_interleaved_v_cache else (PACKED,)
+        fresh: Any = () if max_query_len == 1 or key is value is None else (key, value)
+        flags = (PACKED, *[INTERLEAVED] * bool(use_interleaved_v_cache), *[FRESH] * bool(fresh))
         options = Options(TABLE, sm_scale, max(sliding_window or 0, 0) - 1, flags=flags)
-        return reading(Batch(query, key_cache, value_cache, output, index), options, 1, 0)
+        batch = Batch(query, key_cache, value_cache, output, index, fresh)
+        return reading(batch, options, max_query_len, MOST_TOKENS)
 
     def serves(self, op: Any) -> bool:
-        return super().serves(op) and not op.soft_cap and op.page_size % 16 == 0
+        plain = super().serves(op) and not op.soft_cap and getattr(op, "causal", True)
+        return plain and op.page_size % 16 == 0
+
+    def kernel_operands(self, op: Op) -> str:
+        return super().kernel_operands(op) or "packed"
 
     def usual_forms(self) -> Sequence[Form]:
         return [Form(self.name, (OUT, PACKED), self.backend())]
@@ -74,8 +80,8 @@ class PagedDecode(Unplanned):
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
     ) -> Arguments:
-        q, k, v, out, index = batch
-        tensors = (q, None, None, out, "fp8" if op.kv_dtype else "auto", k, v)
+        q, k, v, out, index, fresh = batch
+        tensors = (q, *(fresh or (None, None)), out, "fp8" if op.kv_dtype else "auto", k, v)
         table = (index.indices, index.query_starts, index.lengths, *maxima[::-1])
         options = {"sliding_window": op.window_left + 1, "sm_scale": sm_scale}
         options |= {"use_interleaved_v_cache": True} if INTERLEAVED in form.flags else {}

@@ -74,6 +74,10 @@ class Builder:
                     builds += start(winners, launches, call.device, priority)
                 if wait:
                     ranks.wait(builds + self._for_rows(call.op, call.form, gpu, priority))
+                if call.op.draws and call.device != hardware.CPU_INDEX:
+                    from fib_apply.kernels.launch import background
+
+                    background.ease()
 
     def _for_rows(self, op: Op, form: Form, gpu: hardware.Gpu, priority: Priority) -> Builds:
         """What can be built without a call's tensors. Attention's binaries depend on those."""

@@ -217,14 +217,20 @@ class Site:
         """The original serves the call, and any solution that is due is held to its result."""
         call, adapter = route.call, self.adapter
         assert call is not None
-        result, outcome = probation.check(
+        returned = []
+
+        def stock() -> Any:
+            returned.append(adapter.fallback(self.original)(*args, **kwargs))
+            return None if adapter.returns_scratch else returned[0]
+
+        _, outcome = probation.check(
             values,
-            functools.partial(adapter.fallback(self.original), *args, **kwargs),
+            stock,
             lambda: adapter.written(call, self._bound(args, kwargs).arguments),
         )
         if outcome is not None:
             self._count(route, outcome)
-        return result
+        return returned[0]
 
     def _count(self, route: Route, reason: str) -> None:
         """As declined, or without a reason as a hit."""

@@ -59,7 +59,8 @@ def trials(arch: str, everything: bool = False) -> list[TrialBuild]:
         for turn, number in enumerate(range(len(space)) if everything else sample(space)):
             for index, (op, case) in enumerate(problems):
                 # Past the default, small and large storage take turns, which halves the work.
-                sizes = (False, True) if everything or number == 0 else ((turn + index) % 2 == 1,)
+                both = everything or number == 0 or len(problems) == 1
+                sizes = (False, True) if both else ((turn + index) % 2 == 1,)
                 found += [
                     TrialBuild(kernel, op, case, space[number], number, large) for large in sizes
                 ]

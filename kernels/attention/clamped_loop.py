@@ -13,10 +13,28 @@ from fib_apply.kernels.attention import decode_loop
 
 
 @triton.jit
-def _pages_at(indices, first, position, last, PAGE: tl.constexpr):  # type: ignore[no-untyped-def]
+def pages_at(indices, first, position, last, PAGE: tl.constexpr):  # type: ignore[no-untyped-def]
     """Unsigned, which divides by a shift. All of the offset is a lane's, so that the base is the
     kernel's own argument: for any other, a buffer load may become a loop over lanes."""
     return tl.load(indices + (first + (tl.minimum(position, last) // PAGE).to(tl.int32)))
+
+
+@triton.jit
+def packed_places(  # type: ignore[no-untyped-def]
+    pages, chunks, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, RUN: tl.constexpr,
+    CHUNK: tl.constexpr, DIM: tl.constexpr, X: tl.constexpr,
+):  # fmt: skip
+    """Of a tile's keys and values in one head's cache, from where each token's chunk starts."""
+    rows, within = pages.to(tl.uint32).to(tl.int64) * PAGE_STRIDE, (chunks % PAGE).to(tl.int32)
+    dims, offset = tl.arange(0, DIM), tl.arange(0, pages.shape[0]) % CHUNK
+    k_rows = tl.multiple_of(rows + (within + offset) * X, X)
+    k_at = k_rows[:, None] + (dims // X * (PAGE * X) + dims % X)
+    if PAGE == 1:  # which is no different from an ordinary cache
+        v_at = k_at
+    else:
+        runs = tl.multiple_of(rows + (within // RUN * (DIM * RUN) + within % RUN), CHUNK)
+        v_at = (tl.max_constancy(runs, CHUNK) + offset)[:, None] + dims * RUN
+    return k_at, v_at
 
 
 @triton.jit
@@ -45,25 +63,24 @@ def attend(  # type: ignore[no-untyped-def]
         # A chunk is read whole, since anything finer would make every load narrow.
         begin = start // CHUNK * CHUNK
         last, chunks = ((end - 1) // CHUNK * CHUNK).to(tl.uint32), step // CHUNK * CHUNK
-        pages = _pages_at(indices, first, begin.to(tl.uint32) + chunks, last, PAGE)
+        pages = pages_at(indices, first, begin.to(tl.uint32) + chunks, last, PAGE)
         for tile in range(begin, end, TOKENS):
             chunk = tl.cast(tile, tl.uint32) + chunks
-            within = (tl.minimum(chunk, last) % PAGE).to(tl.int32)
-            rows = pages.to(tl.uint32).to(tl.int64) * PAGE_STRIDE
+            if RUN:
+                k_at, v_at = packed_places(
+                    pages, tl.minimum(chunk, last), PAGE, PAGE_STRIDE, RUN, CHUNK, DIM, X
+                )
+            else:
+                within = (tl.minimum(chunk, last) % PAGE).to(tl.int32).to(tl.int64)
+                rows = pages.to(tl.uint32).to(tl.int64) * PAGE_STRIDE + within * TOKEN_STRIDE
+                k_at = rows[:, None] + dims
+                v_at = k_at
             # Fetched a tile ahead, so that every pipeline stage holds keys and values.
-            pages = _pages_at(indices, first, chunk + TOKENS, last, PAGE)
+            pages = pages_at(indices, first, chunk + TOKENS, last, PAGE)
             position = tile + tl.arange(0, TOKENS)
             inside = position < end
             if RUN:
                 inside &= position >= start
-                offset = tl.arange(0, TOKENS) % CHUNK
-                k_rows = tl.multiple_of(rows + (within + offset) * X, X)
-                k_at = k_rows[:, None] + (dims // X * (PAGE * X) + dims % X)
-                runs = tl.multiple_of(rows + (within // RUN * (DIM * RUN) + within % RUN), CHUNK)
-                v_at = (tl.max_constancy(runs, CHUNK) + offset)[:, None] + dims * RUN
-            else:
-                k_at = (rows + within.to(tl.int64) * TOKEN_STRIDE)[:, None] + dims
-                v_at = k_at
             keys = tl.load(k + k_at, cache_modifier=CACHE).to(queries.dtype)
             values = tl.load(v + v_at, cache_modifier=CACHE).to(queries.dtype)
             if RUN:  # the rest of a chunk may hold NaN, which no weight of zero would hide

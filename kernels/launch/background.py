@@ -48,7 +48,7 @@ class _Client:
         self.builds: dict[str, Future[None]] = {}
         self.server: Connection | None = None
         self._priorities: dict[str, Priority] = {}
-        self._jobs: queue.SimpleQueue[CompileJob] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[CompileJob | None] = queue.SimpleQueue()
         self._start = functools.cache(threading.Thread(None, self._send, daemon=True).start)
         self._lock = threading.Lock()
 
@@ -65,6 +65,9 @@ class _Client:
                 self._jobs.put(CompileJob(key, pickle.dumps(work), cache, priority))
             return build
 
+    def ease(self) -> None:
+        self._jobs.put(None)
+
     def _is_marked(self, key: str) -> bool:
         return bool(self.target) and os.path.exists(precompile.marker(self.target, key))
 
@@ -77,6 +80,10 @@ class _Client:
                     with contextlib.suppress(OSError):
                         self.server.send(None)
                     self.server = None
+                continue
+            if job is None:
+                with contextlib.suppress(OSError, AttributeError):  # there may be no server
+                    self.server.send(compile_server.SERVING)  # type: ignore[union-attr]
                 continue
             try:
                 self._deliver(job)
@@ -145,6 +152,11 @@ def warm_up() -> None:
 def submit(key: str, work: Callable[[Any], None], priority: Priority) -> Future[None]:
     """Have `work(target)` called elsewhere, unless Triton's cache shows that `key` was built."""
     return _client.submit(key, work, priority)
+
+
+def ease() -> None:
+    """Requests are being served, so what is only foreseen gets fewer cores from now on."""
+    _client.ease()
 
 
 def build(launches: Sequence[Launch], priority: Priority) -> list[Future[None]]:

@@ -33,6 +33,8 @@ from fib_apply.ops.sizes import Case
 MOST_AT_ONCE = 16
 # The share of the cores that jobs of a priority, with the more urgent ones, may fill.
 SHARES = {Priority.ASKED: 1, Priority.LIKELY: 7 / 8, Priority.FORESEEN: 1 / 3}
+# Once tokens are drawn, the host sets the pace, and even a low priority takes half of a shared core.
+SERVING = SHARES | {Priority.FORESEEN: 1 / 8}
 
 
 class CompileJob(NamedTuple):
@@ -50,11 +52,11 @@ def serve(descriptor: int) -> None:
     kernels()
     waiting: dict[str, CompileJob] = {}
     running: dict[Any, CompileJob] = {}
-    listening, cores = [client], _cores()
+    listening, cores, shares = [client], _cores(), SHARES
     while listening or waiting or running:
         for job in sorted(waiting.values(), key=lambda each: each.priority):
             ahead = sum(each.priority <= job.priority for each in running.values())
-            if ahead < cores * SHARES[job.priority]:
+            if ahead < cores * shares[job.priority]:
                 _prepare_for_forks(job.target)
                 answer, end = multiprocessing.Pipe(duplex=False)
                 child = multiprocessing.get_context("fork").Process(
@@ -73,7 +75,9 @@ def serve(descriptor: int) -> None:
                 while client.poll():
                     if (job := client.recv()) is None:
                         raise EOFError
-                    if all(job.key != each.key for each in running.values()):
+                    if isinstance(job, dict):
+                        shares = job
+                    elif all(job.key != each.key for each in running.values()):
                         waiting[job.key] = job
             except (EOFError, OSError):
                 # Or a program that ends within seconds would find the cache empty every time.

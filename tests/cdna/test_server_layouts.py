@@ -1,4 +1,4 @@
-"""Decode on block tables and on vLLM's packed cache, executed as AMD assembly."""
+"""Attention on block tables and on vLLM's packed cache, executed as AMD assembly."""
 
 import pytest
 import torch
@@ -9,11 +9,12 @@ from fib_apply.candidates.candidate import Candidate
 from fib_apply.kernels.launch import catalog
 from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.prefill import PagedPrefill
+from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sizes import Case
 from tests.cdna.device import assert_within_tolerance
 
-KERNEL = catalog.kernels()["fib_apply.unplanned_decode"]
-SLOW = pytest.mark.slow
+SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the emulator reads host memory")
@@ -23,18 +24,24 @@ SLOW = pytest.mark.slow
         pytest.param("vllm_paged_decode", ("out", "packed"), marks=SLOW),
         pytest.param("vllm_paged_decode", ("interleaved", "out", "packed", "scaled"), marks=SLOW),
         pytest.param("vllm_unified_attention", ("out", "scaled"), marks=SLOW),
+        pytest.param("vllm_paged_decode", ("fresh", "out", "packed"), marks=SLOW),
+        pytest.param("vllm_paged_decode", ("fresh", "out", "packed", "scaled"), marks=EXHAUSTIVE),
     ],
 )
 def test_the_default_matches_the_original(device, monkeypatch, adapter, flags):
     native = fp8.E4M3FNUZ if device.arch == "gfx942" else fp8.E4M3FN
-    op = GqaDecode("bfloat16", 4, 1, 128, 16, kv_dtype=native * ("scaled" in flags))
+    kind, case = GqaDecode, Case(2, (301, 5))
+    if "fresh" in flags:
+        kind, case = PagedPrefill, batch_of((1, 40), (50, 141))
+    op = kind("bfloat16", 4, 1, 128, 16, kv_dtype=native * ("scaled" in flags))
+    (kernel,) = catalog.kernels_for(op, adapters()[adapter].kernel_operands(op))
     form = adapters()[adapter].usual_forms()[0]._replace(flags=flags)
-    harness = AdapterHarness(op, form, Case(2, (301, 5)))
+    harness = AdapterHarness(op, form, case)
     expected = harness.results(harness.stock[0]())["output"].clone()
     (out,) = harness.destinations
     out.fill_(torch.nan)
     monkeypatch.setattr("fib_apply.hardware.identify", lambda _: device.gpu)
-    for launch in harness.launches(Candidate(KERNEL.name, "", KERNEL.space(device.arch)[0])):
+    for launch in harness.launches(Candidate(kernel.name, "", kernel.space(device.arch)[0])):
         binary = device.build(launch)
         assert not binary.faults(True)
         device.run(launch, binary)

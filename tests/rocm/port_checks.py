@@ -3,6 +3,9 @@
 import importlib
 import inspect
 import os
+import sys
+from pathlib import Path
+from unittest import mock
 
 import flashinfer
 import pytest
@@ -13,8 +16,12 @@ from fib_apply import cli
 from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.data import TraceSet
 from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.prefill import PagedPrefill
+from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sizes import Case
-from tests.attention import Problem, assert_output
+from tests import latent
+from tests.attention import Problem, assert_output, workspace
+from tests.prefill import Batch
 from tests.rocm.ports import CUSTOM_OPS
 from tests.substitution import assert_declined, normal, shipped, substituting
 
@@ -125,6 +132,14 @@ def check_uninstall_restores_the_aliased_module():
     assert restored == originals
 
 
+def _without_aiter(module, **others):
+    """Replaces what would ask for an AMD GPU, or build one of aiter's kernels."""
+    names = ("_require_aiter_runtime", "_aiter_bootstrap_batch_prefill", "_aiter_pa_v1_resolve")
+    stubs = dict.fromkeys((*names, "get_batch_decode_aiter_module"), lambda *_, **__: (None, None))
+    stubs = {name: stub for name, stub in stubs.items() if hasattr(module, name)}
+    return mock.patch.multiple(module, create=True, _unused=None, **stubs, **others)
+
+
 def check_aiters_decode_is_a_form_of_its_own():
     if "backend" not in inspect.signature(flashinfer.BatchDecodeWithPagedKVCacheWrapper).parameters:
         return "this release has no choice of back end"
@@ -139,13 +154,47 @@ def check_aiters_decode_is_a_form_of_its_own():
         wrapper = problem.planned(problem.wrapper(backend="aiter"))
         return wrapper.run(problem.q, problem.cache, **options)
 
-    with substituting(choose) as tally:
+    stubs = _without_aiter(importlib.import_module("flashinfer.decode"))
+    with substituting(choose) as tally, stubs:
         assert_output(scenario(), problem.exact()[0])
         op = GqaDecode("bfloat16", 2, 1, 64, 1)
         for form in (forms[0], forms[0]._replace(backend="cuda-cores")):
             assert AdapterHarness(op, form, Case(1, (3,))).form() == form
     assert (tally.hits, forms[0].backend) == (1, "aiter")
-    assert_declined(lambda: scenario(return_lse=True), "aiter has no LSE")
+    with stubs:
+        assert_declined(lambda: scenario(return_lse=True), "aiter has no LSE")
+    return None
+
+
+def check_aiters_prefill_is_a_form_of_its_own():
+    """Its compiled module is fa2's stand-in."""
+    module, forms = importlib.import_module("flashinfer.prefill"), []
+    batch, module_of = Batch("paged", ((3, 9), (1, 4))), module.get_batch_prefill_module
+
+    def choose(call):
+        forms.append(call.form)
+        return shipped()(call)
+
+    as_fa2 = {"get_batch_prefill_module": lambda _, *rest: module_of("fa2", *rest)}
+    with substituting(choose) as tally, _without_aiter(module, **as_fa2):
+        wrapper = batch.planned(batch.wrapper(backend="aiter"))
+        assert_output(wrapper.run(batch.q, *batch.cache), batch.exact()[0])
+        op = PagedPrefill("bfloat16", 2, 1, 64, 1)
+        assert AdapterHarness(op, forms[0], batch_of((2, 3))).form() == forms[0]
+    assert (tally.hits, forms[0].backend) == (1, "aiter")
+
+
+def check_mla_is_served_where_it_calls_aiter():
+    if not importlib.util.find_spec("flashinfer.mla_rocm"):
+        return "this release has no MLA"
+    sys.path.append(str(Path(__file__).parents[1] / "servers" / "stand_ins"))
+    module = importlib.import_module("flashinfer.mla_rocm")
+    for queries in ((1, 1), (3, 2)):
+        problem = latent.Problem((9, 4), queries)
+        with substituting() as tally, mock.patch.object(module, "_require_aiter_mla"):
+            wrapper = problem.planned(module.BatchMLAPagedAttentionWrapper(workspace()))
+            problem.assert_solved(wrapper.run(*problem.operands))
+        assert tally.hits == 1
     return None
 
 

@@ -33,6 +33,7 @@ if os.environ["{CUSTOM_OPS}"] == "1":
 
 from .decode_rocm import BatchDecodeWithPagedKVCacheWrapper
 from .norm import fused_add_rmsnorm, rmsnorm
+from .prefill import BatchPrefillWithPagedKVCacheWrapper
 from . import decode_rocm as decode
 
 sys.modules["flashinfer.decode"] = decode

@@ -21,6 +21,8 @@ CHECKS = [
     "sampling_is_substituted",
     "uninstall_restores_the_aliased_module",
     "aiters_decode_is_a_form_of_its_own",
+    "aiters_prefill_is_a_form_of_its_own",
+    "mla_is_served_where_it_calls_aiter",
     "an_e4m3fn_cache_is_declined",
     "custom_ops_compile_as_they_did",
     "what_the_port_rejects_is_still_rejected",

@@ -59,7 +59,7 @@ class Step:
             cache[:, pages[position // self.page], position % self.page] = own
             self.keys.append(own)
         self.k, self.v = cache.to(FP8) if self.fp8 else cache
-        self.scales = [torch.tensor(x if self.fp8 else 1.0, device=DEVICE) for x in (0.7, 1.3)]
+        self.scales = [torch.tensor(x if self.fp8 else 1.0, device=DEVICE) for x in (0.5, 2.0)]
         self.table = ints([0]).repeat(len(counts), max(counts) + 3)[:, :-1]
         for row, pages in zip(self.table, self.pages, strict=True):
             row[: len(pages)] = pages
@@ -91,15 +91,25 @@ class Step:
 
 
 def vllm_paged_decode(step, **changes):
-    """Each page holds its keys and then its values."""
+    """Each page holds its keys and then its values. The newest of a prompt are not there."""
     vector, pages = 16 // step.k.itemsize, len(step.k)
+    new = step.q.new_zeros(len(step.q), 2, step.kv_heads, step.dim)
+    cache, own_rows = (
+        torch.stack([step.k, step.v]).float(),
+        new.split([*step.queries, step.padding]),
+    )
+    for rows, own, table in zip(own_rows, step.keys, step.pages, strict=False):
+        if len(rows) > 1 and "key" not in changes:
+            position = torch.arange(own.shape[1] - len(rows), own.shape[1], device=DEVICE)
+            rows[:] = own[:, position].transpose(0, 1) * torch.stack(step.scales)[:, None, None]
+            cache[:, table[position // step.page], position % step.page] = torch.nan
+    k, v = cache.to(step.k.dtype)
     run = vector if changes.get("use_interleaved_v_cache") else step.page
-    k = step.k.unflatten(3, (-1, vector)).movedim(1, 3).reshape(pages, -1)
-    v = step.v.unflatten(1, (-1, run)).movedim((1, 2), (2, 4)).reshape(pages, -1)
+    k = k.unflatten(3, (-1, vector)).movedim(1, 3).reshape(pages, -1)
+    v = v.unflatten(1, (-1, run)).movedim((1, 2), (2, 4)).reshape(pages, -1)
     k, v = torch.stack([k, v], 1).unbind(1)
-    new = step.q.new_zeros(len(step.q), step.kv_heads, step.dim)
     arguments = {
-        **{"query": step.q, "key": new, "value": new, "output": step.out},
+        **{"query": step.q, "key": new[:, 0], "value": new[:, 1], "output": step.out},
         "kv_cache_dtype": "fp8" if step.fp8 else "auto",
         "key_cache": k.view(pages, step.kv_heads, -1, step.page, vector),
         "value_cache": v.view(pages, step.kv_heads, step.dim, step.page),
@@ -130,6 +140,17 @@ def aiter_paged_decode(step, **changes):
     tensors = (step.out, ints([0] * 4096), step.q, step.k, step.v)
     table = (*step.page_table(), step.page, 8)
     return function("aiter_paged_decode")(*tensors, 0.1, *table, *options, **changes)
+
+
+def xqa_decode(step, **changes):
+    k_scale, v_scale = map(float, step.scales)
+    options = {"bmm1_scale": 0.1 * k_scale, "bmm2_scale": v_scale, "window_left": step.left}
+    cache = (step.k, step.v)
+    if changes.get("kv_layout") == "HND":
+        cache = torch.stack(cache, 1).transpose(2, 3).contiguous()
+    table = (step.table.contiguous(), ints(step.lengths), max(step.lengths))
+    scratch = torch.zeros(32 << 20, dtype=torch.uint8, device=DEVICE)
+    return function("xqa_decode")(step.q.contiguous(), cache, scratch, *table, **options | changes)
 
 
 def _prefill_options(step):

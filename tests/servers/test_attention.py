@@ -10,13 +10,19 @@ from tests.servers import calls
 from tests.servers.calls import Step, ints
 from tests.substitution import assert_declined, substituting
 
+pytestmark = pytest.mark.usefixtures("flashinfer")
 DECODE = ((1, 700), (1, 1), (1, 37))
 PADDED = {"requests": ((1, 20), (0, 0), (1, 300), (0, 0)), "padding": 2}
 MIXED = ((1, 70), (0, 0), (19, 19), (5, 40))
+INTERLEAVED = {"use_interleaved_v_cache": True}
+XQA = {"requests": DECODE, "heads": 8, "dim": 128}
 CASES = [
     ("vllm_paged_decode", {"requests": DECODE}, {}),
     ("vllm_paged_decode", PADDED | {"page": 48, "left": 150, "dtype": torch.float16}, {}),
-    ("vllm_paged_decode", PADDED | {"fp8": True}, {"use_interleaved_v_cache": True}),
+    ("vllm_paged_decode", PADDED | {"fp8": True}, INTERLEAVED),
+    ("vllm_paged_decode", {"requests": (*MIXED, (70, 270)), "padding": 1}, {}),
+    ("vllm_paged_decode", {"requests": MIXED, "left": 9, "fp8": True}, INTERLEAVED),
+    ("vllm_paged_decode", {"requests": MIXED, "page": 48}, {"key": None, "value": None}),
     ("vllm_unified_attention", PADDED | {"fp8": True, "left": 200}, {}),
     ("vllm_unified_attention", {"requests": MIXED, "cap": 2.0}, {}),
     ("vllm_unified_attention", {"requests": MIXED, "left": 9, "fp8": True, "page": 5}, {}),
@@ -27,6 +33,8 @@ CASES = [
     ("aiter_paged_prefill", {"requests": MIXED, "page": 1, "left": 30}, {}),
     ("aiter_paged_prefill", {"requests": MIXED, "page": 4}, {}),
     ("aiter_ragged_prefill", {"requests": MIXED, "cap": 2.0}, {}),
+    ("xqa_decode", XQA, {"kv_layout": "HND"}),
+    ("xqa_decode", XQA | {"fp8": True, "left": 200}, {}),
 ]
 
 
@@ -50,7 +58,7 @@ def test_a_shipped_kernel_serves(name, problem, options):
     assert_output(got, step.expected())
 
 
-@pytest.mark.parametrize(("name", "problem", "options"), CASES[3:])
+@pytest.mark.parametrize(("name", "problem", "options"), CASES[6:])
 def test_a_datasets_solution_serves(name, problem, options):
     step = Step(**problem)
     with substituting(reference_as_solution) as tally:
@@ -62,8 +70,8 @@ def test_a_datasets_solution_serves(name, problem, options):
 @pytest.mark.parametrize(("name", "problem", "options"), CASES)
 def test_the_original_agrees(name, problem, options):
     step = Step(**problem)
-    if name == "aiter_unified_attention":  # whose real kernel weighs unused slots by zero
-        step.k, step.v = step.k.nan_to_num(), step.v.nan_to_num()
+    if name in ("aiter_unified_attention", "xqa_decode"):  # which weigh unused slots by zero
+        step.k, step.v = (x.float().nan_to_num().to(x.dtype) for x in (step.k, step.v))
     rounding = torch.finfo(step.dtype).eps  # the real kernels round scaled keys and values
     assert_output(getattr(calls, name)(step, **options), step.expected(), step.fp8 * rounding)
 
@@ -91,7 +99,7 @@ def test_a_capture_finds_the_call_that_its_warm_up_made():
 @pytest.mark.parametrize(
     ("name", "problem", "options", "reason"),
     [
-        ("vllm_paged_decode", {"requests": MIXED}, {}, "a request has several queries"),
+        ("xqa_decode", XQA, {"bmm2_scale": 0.5}, "bmm2_scale was given"),
         ("vllm_paged_decode", {}, {"sinks": torch.zeros(4)}, "sinks was given"),
         ("vllm_paged_decode", {}, {"causal": False}, "causal was given"),
         ("vllm_unified_attention", {}, {"window_size": (4, 4)}, "the window is not a causal one"),

@@ -55,6 +55,7 @@ def side_by_side_cache(step):
     ("backend", "cache_of", "requests"),
     [
         ("rocm_attn.RocmAttentionBackend", packed_cache, ((1, 150), (1, 9))),
+        ("rocm_attn.RocmAttentionBackend", packed_cache, ((1, 70), (20, 33))),
         ("triton_attn.TritonAttentionBackend", side_by_side_cache, ((1, 150), (1, 9))),
         ("triton_attn.TritonAttentionBackend", side_by_side_cache, ((1, 70), (20, 33))),
     ],
@@ -75,11 +76,12 @@ def test_a_back_ends_call_passes_the_live_check(config, backend, cache_of, reque
     builder = backend.get_builder_cls()(spec, [], config, torch.device(DEVICE))
     attention = backend.get_impl_cls()(4, 64, 0.1, 2, None, window, "auto")
     layer = SimpleNamespace(_k_scale=step.scales[0], _v_scale=step.scales[1])
-    new, cache = normal(len(step.q), 2, 64), cache_of(step)
+    pairs = zip(step.keys, step.queries, strict=True)
+    new, cache = torch.cat([own[:, -count:] for own, count in pairs], 1), cache_of(step)
     with substituting(checked=True) as tally:
         for _ in range(3):
             out = torch.empty_like(step.out)
-            attention.forward(layer, step.q, new, new, cache, builder.build(0, common), out)
+            attention.forward(layer, step.q, *new, cache, builder.build(0, common), out)
     assert tally.hits == 3 or (DEVICE == "cuda" and "differ" not in str(tally)), tally
     assert_output(out, step.expected())
 

@@ -24,19 +24,22 @@ PREFILLS = {
 }
 
 
-def _shapes(function: str, flags: tuple[str, ...], prefill: bool = True) -> Iterator[Shape]:
+def _shapes(
+    function: str, flags: tuple[str, ...], prefill: tuple[str, ...] = ()
+) -> Iterator[Shape]:
     call = function.partition("_")[0], flags, True, function
     for name, lengths in DECODES.items():
         case = Case(len(lengths), lengths)
         yield Shape(f"{function}, decode", name, GqaDecode(*SIZES), case, *call)
-    for name, requests in PREFILLS.items() if prefill else ():
+    call = call[0], (*prefill, *flags), *call[2:]
+    for name, requests in PREFILLS.items() if function != "xqa_decode" else ():
         yield Shape(f"{function}, prefill", name, PagedPrefill(*SIZES), batch_of(*requests), *call)
 
 
 def vllm(_: Path) -> Iterator[Shape]:
     """The last flag gives the unified kernel the scratch memory that vLLM's back end does."""
     server_kernels.load_vllm()
-    yield from _shapes("vllm_paged_decode", ("out", "packed"), prefill=False)
+    yield from _shapes("vllm_paged_decode", ("out", "packed"), ("fresh",))
     yield from _shapes("vllm_unified_attention", ("out", "split_16x16x16"))
 
 
@@ -45,4 +48,8 @@ def aiter(_: Path) -> Iterator[Shape]:
     return _shapes("aiter_unified_attention", ("out",))
 
 
-SUITES = (vllm, aiter)
+def xqa(_: Path) -> Iterator[Shape]:
+    return _shapes("xqa_decode", ("out",))
+
+
+SUITES = (vllm, aiter, xqa)

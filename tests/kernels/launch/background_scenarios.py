@@ -81,6 +81,8 @@ def among_ranks(width):
 def foreseen(width):
     facts = ("fib_apply.rmsnorm", RMSNorm("bfloat16", width, 1e-6), CONFIG, hip.gpu, [8])
     work = functools.partial(compile_server.build_for_rows, *facts)
+    background.warm_up()
+    background.ease()
     background.submit("foreseen", work, Priority.FORESEEN).result()
     return shipped(width)
 

@@ -13,3 +13,20 @@ def paged_attention_ragged(
     scales = {} if kv_cache_dtype == "auto" else {"k_scale": k_scale, "v_scale": v_scale}
     starts = torch.arange(len(query) + 1)
     return paged(query, k, v, out, starts, *table, scale=scale, cap=logits_soft_cap, **scales)
+
+
+def get_mla_metadata_info_v1(
+    batch_size, max_seqlen_qo, num_head_qo, q_dtype, kv_dtype, is_sparse, fast_mode=True,
+    num_kv_splits=32, intra_batch_mode=False, max_split_per_batch=-1,
+):  # fmt: skip
+    return (2, torch.uint64), (batch_size + 1, torch.int32), *[((1, 8), torch.int32)] * 4
+
+
+def get_mla_metadata_v1(
+    seqlens_qo_indptr, seqlens_kv_indptr, kv_last_page_lens, num_heads_per_head_k, num_heads_k,
+    is_causal, work_metadata_ptrs, work_info_set, work_indptr, reduce_indptr, reduce_final_map,
+    reduce_partial_map, page_size=1, kv_granularity=16, max_seqlen_qo=-1, uni_seqlen_qo=-1,
+    fast_mode=True, topk=-1, max_split_per_batch=-1, intra_batch_mode=False,
+    is_cp_round_robin=False, dtype_q=None, dtype_kv=None,
+):  # fmt: skip
+    work_indptr[: len(seqlens_kv_indptr)] = seqlens_kv_indptr

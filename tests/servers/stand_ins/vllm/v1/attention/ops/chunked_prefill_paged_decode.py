@@ -1,3 +1,5 @@
+import itertools
+
 from server_maths import paged
 
 
@@ -13,4 +15,13 @@ def chunked_prefill_paged_decode(
     v = value_cache.reshape(pages, heads, -1, width, run).movedim((2, 4), (1, 2)).flatten(1, 2)
     scales = {"k_scale": k_scale, "v_scale": v_scale} if "fp8" in kv_cache_dtype else {}
     options = {"scale": sm_scale, "left": (sliding_window or 0) - 1, "causal": causal, **scales}
+    if max_query_len > 1 and key is not None:  # for requests of several queries, these count
+        k, v = (x.double() * scales.get(name, 1) for x, name in ((k, "k_scale"), (v, "v_scale")))
+        options |= dict.fromkeys(scales)
+        starts = query_start_loc.tolist()
+        for n, (first, end) in enumerate(itertools.pairwise(starts)):
+            for row in range(first, end) if end - first > 1 else ():
+                page, token = divmod(int(seq_lens[n]) - end + row, size)
+                at = block_table[n, page], token
+                k[at], v[at] = key[row], value[row]
     paged(query, k, v, output, query_start_loc, block_table, seq_lens.tolist(), **options)
