@@ -33,7 +33,7 @@ from fib_apply.ops.sizes import Case
 MOST_AT_ONCE = 16
 # The share of the cores that jobs of a priority, with the more urgent ones, may fill.
 SHARES = {Priority.ASKED: 1, Priority.LIKELY: 7 / 8, Priority.FORESEEN: 1 / 3}
-# Once tokens are drawn, the host sets the pace, and even a low priority takes half of a shared core.
+# Once tokens are drawn the host sets the pace, and even a low priority takes half of a shared core.
 SERVING = SHARES | {Priority.FORESEEN: 1 / 8}
 
 

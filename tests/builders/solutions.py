@@ -26,6 +26,23 @@ def kernel(x, weight, out, WIDTH: tl.constexpr):
 def run(hidden_states, weight, output):
     kernel[(len(hidden_states),)](hidden_states, weight, output, len(weight))
 """
+TRITON_ADD_NORM = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(x, residual, weight, WIDTH: tl.constexpr):
+    columns = tl.arange(0, WIDTH)
+    at = tl.program_id(0) * WIDTH + columns
+    row = tl.load(x + at).to(tl.float32) + tl.load(residual + at).to(tl.float32)
+    tl.store(residual + at, row)
+    scale = tl.rsqrt(tl.sum(row * row) / WIDTH + 1e-6)
+    tl.store(x + at, row * scale * tl.load(weight + columns).to(tl.float32))
+
+def run(hidden_states, residual, weight):
+    kernel[(len(hidden_states),)](hidden_states, residual, weight, len(weight))
+    return hidden_states
+"""
 
 
 def solution(name, source, definition="rmsnorm_h128", files=None, **spec):

@@ -11,6 +11,7 @@ from tests.servers.calls import Step, function
 from tests.servers.test_attention import CASES
 from tests.substitution import shipped, substituting
 
+pytestmark = pytest.mark.usefixtures("flashinfer")
 ARCH = hardware.identify(hardware.default_index()).arch
 
 

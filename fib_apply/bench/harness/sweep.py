@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +31,6 @@ from fib_apply.errors import Declined
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.kernels.launch.catalog import kernels
 from fib_apply.log import summarise
-from fib_apply.ops.edges import Edge
 from fib_apply.ops.sizes import Case
 
 KernelHarness = AdapterHarness | OpHarness
@@ -171,8 +170,10 @@ class Sweep:
 
     def _check_edges(self, point: Point, checkers: dict[Candidate, Checker]) -> None:
         """A kernel that declines an edge would decline such a call too."""
-        for number, edge in self._edges_due(point, checkers):
-            start_from(self.seed + 2 + number)  # whichever others are due
+        if not self.on_gpu and self.examined.issuperset(checkers):
+            return  # an interpreted kernel is slow, and its evidence serves no GPU
+        for number, edge in enumerate(self.job.op.edges(point.case)):
+            start_from(self.seed + 2 + number)
             self.occasion = on_edges.occasion_of(self.job.op, edge, point.case)
             self.blameless = (*BLAMELESS, torch.OutOfMemoryError)  # the reference needs the most
             try:
@@ -182,18 +183,6 @@ class Sweep:
                 self.send(Attempt(None))
             finally:
                 self.blameless = BLAMELESS
-
-    def _edges_due(self, point: Point, candidates: Iterable[Candidate]) -> list[tuple[int, Edge]]:
-        """Each costs a call of the reference, which takes as long as the rest of a size's checks.
-
-        So a configuration gets all of them at its first size and at the greatest, and one in turn
-        at the others. An interpreted kernel, whose evidence serves no GPU, gets only the first.
-        """
-        edges, points = [*enumerate(self.job.op.edges(point.case))], self.job.points
-        if not self.examined.issuperset(candidates) or (self.on_gpu and point is points[-1]):
-            return edges
-        turn = next(n for n, each in enumerate(points) if each is point)
-        return [edges[turn % len(edges)]] if edges and self.on_gpu else []
 
     def _check_replays(self, point: Point, checkers: dict[Candidate, Checker]) -> None:
         op, harness, replays = self.job.op, self._harness(point.case), {}
