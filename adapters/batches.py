@@ -51,7 +51,6 @@ class Options(NamedTuple):
     decodes: bool = True  # whether the host has a path of its own for requests of one query
     layout: str = "NHD"
     flags: tuple[str, ...] = ()
-    v_factor: float | None = None  # where the host takes numbers for scales
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,6 @@ class Run:
     requests: int  # for prefill, rounded up
     most_keys: int  # in a request, rounded up; 0 if they are not to be split
     returns_output: bool
-    v_factor: float = 1.0
 
 
 def first_of(scale: Tensor | None) -> Tensor | None:

@@ -44,6 +44,7 @@ from fib_apply.adapters.batches import (
     as_page_table,
 )
 from fib_apply.adapters.layouts import layout_of
+from fib_apply.errors import Declined
 from fib_apply.hardware import ALIGNMENT
 from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
@@ -59,38 +60,38 @@ def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -
     """The host's two maxima steer only the choice, since a graph's replay may exceed them."""
     q, k, v, out, index, fresh = batch
     query_starts, starts, indices, lengths, k_scale, v_scale = index
-    device, rows, addressing = q.get_device(), len(q), options.addressing
+    shape, device, addressing = q.shape, q.get_device(), options.addressing
+    rows, beside = shape[0], () if out is None else (out, *fresh)
     # No guard holds these, since their sizes change with every step.
     for each in (query_starts, starts, indices, lengths):
-        plain = each is None or (type(each) is Tensor and each.dtype is torch.int32)
-        require(plain, "an index tensor is not int32")
-        placed = each is None or (each.get_device() == device and each.stride(-1) == 1)
-        require(placed, "an index tensor is strided or on another device")
+        if each is not None:
+            if type(each) is not Tensor or each.dtype is not torch.int32:
+                raise Declined("an index tensor is not int32")
+            if each.get_device() != device or each.stride()[-1] != 1:
+                raise Declined("an index tensor is strided or on another device")
     for each in () if k_scale is None and v_scale is None else (k_scale, v_scale):
         usable = type(each) is Tensor and each.dtype is torch.float32 and each.numel() == 1
         require(usable and each.get_device() == device, "a scale is not one float32 on the device")
+    for each in beside:
+        require(each.shape[0] == rows, "a tensor has other rows than q")
     requests = rows if query_starts is None else query_starts.numel() - 1
     if addressing == TABLE:
-        assert indices is not None and lengths is not None
-        fits = indices.ndim == 2 and len(indices) >= requests == lengths.numel()
-        room = indices.stride(0) * requests
+        fits = indices.ndim == 2 and indices.shape[0] >= requests == lengths.numel()
+        room = indices.stride()[0] * requests
     else:
-        assert starts is not None
         fits = starts.numel() > requests and (lengths is None or lengths.numel() >= requests)
-        room = len(k) if indices is None else indices.numel()
+        room = k.shape[0] if indices is None else indices.numel()
         fits = fits and (indices is None or indices.ndim == 1)
     require(fits, "the index tensors do not describe one batch")
-    beside = () if out is None else (out, *fresh)
-    require(all(len(each) == rows for each in beside), "a tensor has other rows than q")
     require(rows and requests > 0 and room, "the batch is empty")
     if most_queries == 1 and options.decodes:
         # vLLM gives another maximum under capture than in the warm-up, and the key must not change.
-        size, most_keys = (True, requests, requests, 0), MOST_TOKENS
+        size, limits = (True, requests, requests, 0), (power_above(room), MOST_TOKENS)
     else:  # keys are split where they far outnumber their queries
         split = most_keys >= 4 * max(LEAST_KEYS, rows // requests)
         size = (False, rows_bucket(rows), power_above(requests), split and power_above(most_keys))
-    shapes = (q.shape[1:], q.dtype, k.shape[1:], k.dtype, device)
-    limits = (power_above(room), power_above(min(max(requests * most_keys, 1), MOST_TOKENS)))
+        limits = (power_above(room), power_above(min(max(requests * most_keys, 1), MOST_TOKENS)))
+    shapes = (shape[1:], q.dtype, k.shape[1:], k.dtype, device)
     key = (options, shapes, size, limits, out is not None, k_scale is not None, lengths is None)
     return key, tuple(index), (q, k, v, *beside)
 
@@ -142,9 +143,7 @@ class Unplanned(Adapter):
         require(kv_heads and heads[0] % kv_heads == 0, "query heads do not divide among KV heads")
         require(number(options.soft_cap, "the soft cap") >= 0, "the soft cap is negative")
         kv_dtype = kv_dtype_name(cache_dtype, dtype)
-        require(
-            scaled or not kv_dtype or options.v_factor is not None, "an fp8 cache has no scales"
-        )
+        require(scaled or not kv_dtype, "an fp8 cache has no scales")
         fields = {"layout": options.layout, "window_left": int(options.window_left)}
         fields |= {"soft_cap": float(options.soft_cap), "kv_dtype": kv_dtype}
         shape = (dtype_name(dtype), heads[0], kv_heads, heads[1])
@@ -162,9 +161,7 @@ class Unplanned(Adapter):
         require(limits[0] * page_size <= MOST_TOKENS, "the page table is too long")
         scale = heads[1] ** -0.5 if options.sm_scale is None else options.sm_scale
         facts = number(scale, "the scale"), requests, int(most_keys), self.returns_output
-        run = Run(
-            op, self.addressing, *facts, 1.0 if options.v_factor is None else options.v_factor
-        )
+        run = Run(op, self.addressing, *facts)
         flags += [OUT] * out + [SCALED] * scaled
         size = Size(rows, UNKNOWN_LENGTH, min(limits[0] * page_size, limits[1]))
         return Call(op, Form(self.name, (*sorted(flags),), self.backend()), size, device, run)

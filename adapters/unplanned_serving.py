@@ -41,13 +41,11 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
     packed = PACKED in call.form.flags
     strides = (k.stride(0), 0, k.stride(1))
     strides = strides if packed else paged_cache.strides((k, v), op.layout)[:3]
-    # What the kernel needs, and the host is not given.
-    in_order = _constant(q.device, *range(run.requests + 1))
-    factors = [_constant(q.device, each) for each in (1.0, run.v_factor)]
+    in_order = _constant(q.device, *range(run.requests + 1))  # for a host without query starts
 
     def operands(index: Tensors) -> tuple[Any, ...]:
-        starts, scales = index[0 if table else 1], index[4:] if run.v_factor == 1 else factors
-        return in_order if starts is None else starts, index[2], index[3], *scales
+        starts = index[0 if table else 1]
+        return in_order if starts is None else starts, *index[2:]
 
     example = given[0] if given else q.new_empty(q.shape)
     batch, fixed = run.requests, (q.stride(0) // 8, q.stride(1) // 8, run.sm_scale)
@@ -170,8 +168,7 @@ def solution(call: Call, function: Function) -> Serve:
             q = q[index.query_starts[:-1].clamp(max=rows - 1)]
         q = _scaled(q, index.k_scale) if scaled else q.contiguous()
         result, _ = function(q, fp8.as_declared(k), fp8.as_declared(v), *table, run.sm_scale)
-        if scaled or run.v_factor != 1:
-            result = result * (index.v_scale.view(()) if scaled else run.v_factor)
+        result = result * index.v_scale.view(()) if scaled else result
         if by_request:
             row = torch.arange(rows, dtype=torch.int32, device=q.device)
             request = torch.searchsorted(index.query_starts[1:], row, right=True)
@@ -183,11 +180,10 @@ def solution(call: Call, function: Function) -> Serve:
     return serve
 
 
-@functools.lru_cache(maxsize=None, typed=True)
-def _constant(device: torch.device, *values: float) -> Tensor:
+@functools.cache
+def _constant(device: torch.device, *values: int) -> Tensor:
     """Never freed, since a graph may point at it, and ready for any stream."""
-    dtype = torch.int32 if type(values[0]) is int else torch.float32
-    return torch.tensor(values, dtype=dtype, device="cpu").to(device)
+    return torch.tensor(values, dtype=torch.int32, device="cpu").to(device)
 
 
 def _scaled(q: Tensor, scale: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ class Xqa(Unplanned):
     target = "flashinfer.decode:xqa_batch_decode_with_kv_cache"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode,)
     layouts = ("NHD", "HND")
+    takes_fp8 = False
     ignored = ("workspace_buffer", "max_seq_len", "enable_pdl")
 
     @staticmethod
@@ -33,11 +34,12 @@ class Xqa(Unplanned):
         kv_layout: str,
     ) -> Reading:
         k, v = kv_cache if type(kv_cache) is tuple else kv_cache.unbind(1)
-        scale, v_factor = number(bmm1_scale, "bmm1_scale"), number(bmm2_scale, "bmm2_scale")
-        # Beside a cache of 16 bits, its kernel divides the scores by that, and leaves the values.
-        require(v_factor == 1 or k.itemsize == 1, "bmm2_scale was given")
+        # Over an fp8 cache, Hopper's kernel is further from exact than rounding allows.
+        require(k.itemsize == 2, "the cache is fp8")
+        require(number(bmm2_scale, "bmm2_scale") == 1, "bmm2_scale was given")
+        scale = number(bmm1_scale, "bmm1_scale")
         require(block_tables.is_contiguous(), "block_tables is not contiguous")
-        options = Options(TABLE, scale, max(window_left, -1), layout=kv_layout, v_factor=v_factor)
+        options = Options(TABLE, scale, max(window_left, -1), layout=kv_layout)
         index = Index(None, None, block_tables, seq_lens)
         return reading(Batch(query, k, v, out, index), options, 1, 0)
 

@@ -1,4 +1,7 @@
-"""Each shipped configuration passes every edge case, at each size that its evidence spans."""
+"""Each shipped configuration passes every edge case, at each size that its evidence spans.
+
+Each worker takes up to 10 GB, and one at a time 18 more.
+"""
 
 import functools
 from collections import defaultdict

@@ -66,5 +66,5 @@ def test_offsets_of_32_bits_are_caught_on_far_pages(python, dataset_path):
     )
     dataset.add_solution(solution("narrow", source, name, destination_passing_style=False))
     python("-m", "fib_apply", "run", "--num-trials", 1, "--solutions", "narrow", check=False)
-    (failure,) = verdicts(dataset_path)["narrow"]
+    failure = verdicts(dataset_path)["narrow"][-1]  # it needs 18 GiB
     assert failure.status.value == "INCORRECT_NUMERICAL" and "page" in failure.log, failure.log

@@ -34,7 +34,6 @@ CASES = [
     ("aiter_paged_prefill", {"requests": MIXED, "page": 4}, {}),
     ("aiter_ragged_prefill", {"requests": MIXED, "cap": 2.0}, {}),
     ("xqa_decode", XQA, {"kv_layout": "HND"}),
-    ("xqa_decode", XQA | {"fp8": True, "left": 200}, {}),
 ]
 
 
@@ -99,6 +98,7 @@ def test_a_capture_finds_the_call_that_its_warm_up_made():
 @pytest.mark.parametrize(
     ("name", "problem", "options", "reason"),
     [
+        ("xqa_decode", XQA | {"fp8": True, "left": 200}, {}, "the cache is fp8"),
         ("xqa_decode", XQA, {"bmm2_scale": 0.5}, "bmm2_scale was given"),
         ("vllm_paged_decode", {}, {"sinks": torch.zeros(4)}, "sinks was given"),
         ("vllm_paged_decode", {}, {"causal": False}, "causal was given"),
