@@ -1,6 +1,6 @@
 """Gives a dataset's Triton solution the direct launch.
 
-Its first call is only rehearsed: nothing is written and nothing launched. If its code is pure, and
+Its first call is a dry run: nothing is written and nothing launched. If its code is pure, and
 it does no more than allocate, view, copy, fill and launch, those steps become a function. That
 serves the first call too, so it is what `run` and apply check. Any other call is the solution's.
 """
@@ -17,11 +17,11 @@ from fib_apply.adapters.layouts import allocator, guard_of
 from fib_apply.builders.calling import CheckingMode, Function
 from fib_apply.candidates.codegen import tensors_in
 from fib_apply.hardware import ALIGNMENT, BUFFER_LIMIT
-from fib_apply.kernels.launch import launcher, rehearsal
-from fib_apply.kernels.launch.rehearsal import Heard, PutOff, Unrepeatable
+from fib_apply.kernels.launch import launcher, dry_run
+from fib_apply.kernels.launch.dry_run import Heard, PutOff, Unrepeatable
 from fib_apply.kernels.launch.shortcut import Variable, source_of
 
-MOST_REHEARSALS = 4
+MOST_DRY_RUNS = 4
 # What a guard holds.
 _FACTS = (
     *("__len__", "device", "dim", "dtype", "element_size", "get_device", "is_contiguous", "is_cpu"),
@@ -37,7 +37,7 @@ _ZEROS = ("new_zeros", "zeros", "zeros_like")
 _WRITES = ("add_", "copy_", "fill_", "zero_")
 
 
-class _Script(CheckingMode):
+class _Recording(CheckingMode):
     """Each tensor is known as a place in a root, which is an argument or was allocated."""
 
     def __init__(self, given: Mapping[str, Tensor]) -> None:
@@ -120,13 +120,13 @@ class _Script(CheckingMode):
 
 def launching_directly(ordinary: Function) -> Function:
     """For calls that are mostly like the first. `ordinary` must be of a pure solution."""
-    left = MOST_REHEARSALS
+    left = MOST_DRY_RUNS
 
     def first(*inputs: Any, out: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
         nonlocal left
         serve: Callable[..., tuple[Tensor, ...]] = ordinary
         try:
-            serve = serves[out is None] = _rehearsed(ordinary, inputs, out)
+            serve = serves[out is None] = _recorded(ordinary, inputs, out)
         except Unrepeatable as reason:
             left = left - 1 if isinstance(reason, PutOff) else 0
             serves[out is None] = first if left > 0 else ordinary
@@ -136,7 +136,7 @@ def launching_directly(ordinary: Function) -> Function:
     return lambda *inputs, out=None: serves[out is None](*inputs, out=out)
 
 
-def _rehearsed(
+def _recorded(
     ordinary: Function, inputs: Sequence[Any], out: Sequence[Tensor] | None
 ) -> Callable[..., tuple[Tensor, ...]]:
     values = {f"input{n}": each for n, each in enumerate(inputs)}
@@ -151,13 +151,13 @@ def _rehearsed(
     elsewhere = device != hardware.CPU_INDEX and device != torch.cuda.current_device()
     if elsewhere or not (distinct and aligned) or hardware.capturing(device):
         raise PutOff
-    with _Script(given) as script, rehearsal.listening(script.hear):
+    with _Recording(given) as recording, dry_run.listening(recording.hear):
         if not torch_internals.has_function_mode():  # the application has switched modes off
             raise PutOff
         with torch_internals.DisableAutocast():
             results = ordinary(*inputs, out=out)
 
-    scope, source = script.scope, script.source
+    scope, source = recording.scope, recording.source
     conditions = [f"{source(guard_of(tensors, {}))}({', '.join(given)})"]
     for name in values.keys() - given.keys():
         value = values[name]
@@ -175,7 +175,7 @@ def _rehearsed(
         f"if not ({' and '.join(conditions)}) or ({addresses}) % {ALIGNMENT}:",
         f"    return {source(ordinary)}({parameters}, out=out)",
         launcher.stream_line(scope),
-        *_needed([*script.lines, f"return ({''.join(f'{source(x)}, ' for x in results)})"]),
+        *_needed([*recording.lines, f"return ({''.join(f'{source(x)}, ' for x in results)})"]),
     ]
     exec("\n    ".join(lines), scope)
     replay: Callable[..., tuple[Tensor, ...]] = scope.pop("replay")

@@ -1,7 +1,7 @@
 """Whether a solution's Python code must do the same again when given the same shapes and scalars.
 
 It must then keep no state, and ask the world nothing that can change. What it does with tensors is
-not judged here, since a rehearsal sees that.
+not judged here, since a dry run sees that.
 """
 
 import dis
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fib_apply.kernels.launch.rehearsal import parts_of
+from fib_apply.kernels.launch.dry_run import parts_of
 
 _STATEFUL = ("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "IMPORT_NAME", "LOAD_BUILD_CLASS")
 _CONSTANTS = (int, float, str, bytes, type(None), torch.dtype, torch.device)
@@ -95,6 +95,6 @@ def _attribute(step: dis.Instruction) -> str | None:
 
 def _is_harmless(name: str, value: Any) -> bool:
     module, _, last = name.rpartition(".")
-    if module == "torch" and isinstance(value, BuiltinFunctionType):  # a rehearsal sees the others
+    if module == "torch" and isinstance(value, BuiltinFunctionType):  # a dry run sees the others
         return not last.startswith(("get_", "set_", "is_", "from"))
     return name in _ALLOWED or module in ("math", "torch.nn.functional")

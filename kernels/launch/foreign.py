@@ -16,7 +16,7 @@ import triton
 import wrapt
 
 from fib_apply.errors import Priority
-from fib_apply.kernels.launch import background, compile_server, precompile, rehearsal
+from fib_apply.kernels.launch import background, compile_server, precompile, dry_run
 from fib_apply.kernels.launch.launcher import settle_cache_key
 from fib_apply.kernels.launch.origin import Origin, require_done, running
 
@@ -57,7 +57,7 @@ def _time(timed: Any, tuner: Any, args: Any, options: dict[str, Any]) -> Any:
         return timed(*args, **options)
     tuner.cache_results = False  # which would store made-up times, or keep `run` from a choice
     if origin.tuned is None:
-        rehearsal.put_off()
+        dry_run.put_off()
         _tuners[origin.digest].add(tuner)
         return timed(*args, **options)
     given = {**tuner.nargs, **options}

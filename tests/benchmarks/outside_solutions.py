@@ -46,7 +46,7 @@ def measure(op, own):
         written = harness.substituted(candidate)
         written[0]()
     direct = harness.substituted(candidate)
-    for _ in range(3):  # an autotuner's first call is not rehearsed
+    for _ in range(3):  # an autotuner's first call has no dry run
         direct[0]()
     harness.refill(0)
     Checker().check(harness, direct[0])

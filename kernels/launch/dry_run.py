@@ -19,11 +19,11 @@ class Heard(NamedTuple):
 
 
 class Unrepeatable(BaseException):
-    """Ends a rehearsal. The solution's own `except Exception` must not see it."""
+    """Ends a dry run. The solution's own `except Exception` must not see it."""
 
 
 class PutOff(Unrepeatable):
-    """The next call may be rehearsed."""
+    """The next call may have its dry run."""
 
 
 class _Listening(threading.local):
@@ -36,7 +36,7 @@ _listening = _Listening()
 def parts_of(value: Any) -> list[Any] | None:
     """For a kernel, the functions that Triton calls on the host as it launches. Otherwise None.
 
-    From now on, a rehearsal hears that kernel's launches.
+    From now on, a dry run hears that kernel's launches.
     """
     if isinstance(value, triton.runtime.JITFunction):
         value.run = functools.partial(_run, value)
