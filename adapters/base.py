@@ -30,6 +30,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional ones, and keywo
 Region = tuple[torch.Tensor, Any]  # a tensor, and an index into it
 Serve = Callable[..., Any]  # (context, *tensors) -> what the host would return
 BindKernel = Callable[..., Callable[..., None]]  # a kernel's operands -> its launcher
+Inputs = Mapping[str, Any]  # a definition's, by name
+Copies = Callable[[int], int]  # how many copies of a cache of so many bytes to rotate through
 Function = Callable[..., Tensors]  # a definition's inputs -> its outputs
 
 
@@ -160,6 +162,14 @@ class Adapter(ABC):
         """For timing: the original or a wrapper, by the way that an application's call takes."""
         return function
 
+    def backend(self) -> str:
+        """Which of the host's implementations serves a call, unless the call chooses."""
+        return self.host.backend or self.host.name
+
+    def usual_forms(self) -> Sequence[Form]:
+        """The forms in which to measure a workload that does not say how it was called."""
+        return [Form(self.name, (), self.backend())]
+
     def runnable(self, form: Form, case: Case) -> Case:
         """`case`, or the nearest to it that the host itself gets right."""
         return case
@@ -183,19 +193,8 @@ class Adapter(ABC):
         """`tensors` is empty for a replay."""
 
     @abstractmethod
-    def usual_forms(self) -> Sequence[Form]:
-        """The forms in which to measure a workload that does not say how it was called."""
-
-    @abstractmethod
-    def setup(
-        self,
-        op: Any,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
-    ) -> CallSetup:
-        """`copies` says how many copies of a cache of so many bytes to rotate through."""
+    def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
+        """A stock call of the host in that form."""
 
 
 @functools.cache

@@ -54,7 +54,7 @@ class Options(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class UnplannedRun:
     op: Attention
     addressing: str
     sm_scale: float
@@ -78,7 +78,7 @@ def unified_arguments(
     return q, k, v, out, *lengths, sm_scale, *mask, index.indices, op.soft_cap, None
 
 
-def as_page_table(run: Run, index: Index, rows: int) -> dict[str, Tensor]:
+def as_page_table(run: UnplannedRun, index: Index, rows: int) -> dict[str, Tensor]:
     """The definition's index tensors, in its order. Nothing waits for the device."""
     op, starts, indices, last = run.op, index.starts, index.indices, index.lengths
     requests = rows if index.query_starts is None else len(index.query_starts) - 1

@@ -1,8 +1,6 @@
 """What the adapters of RMS norms share."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -13,8 +11,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Serve,
     Snapshot,
     Tensors,
@@ -38,9 +38,6 @@ class Norm(Adapter):
     # The tensors that `read` returns. Those that the definition has bear its names.
     tensor_names: ClassVar[tuple[str, ...]]
     stateless = True
-
-    @abstractmethod
-    def backend(self) -> str: ...
 
     def takes_heads(self) -> bool:
         return False
@@ -72,9 +69,6 @@ class Norm(Adapter):
         if PER_HEAD in call.form.flags:
             layout.setdefault("hidden_states", {})["heads"] = tensors[0].shape[1]
         return Snapshot(layout, {"batch_size": call.size.rows})
-
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, NEW, self.backend())]
 
 
 class PlainNorm(Norm):
@@ -109,12 +103,7 @@ class PlainNorm(Norm):
         return serve
 
     def setup(
-        self,
-        op: RMSNorm,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: RMSNorm, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         if PER_HEAD in form.flags:  # the traced number of heads need not divide a ladder's rows
             heads = math.gcd(case.rows, case.layout.get("hidden_states", {}).get("heads", 1))
@@ -178,12 +167,7 @@ class FusedNorm(Norm):
         return serve
 
     def setup(
-        self,
-        op: RMSNorm,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: RMSNorm, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         laid = laid_out(inputs, case.layout)
         x, residual = laid["hidden_states"], laid["residual"]

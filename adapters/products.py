@@ -1,7 +1,7 @@
 """What the adapters of dense matrix products share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Serve,
     Snapshot,
     Tensors,
@@ -107,14 +109,7 @@ class Product(Adapter):
     def snapshot(self, call: Call, context: None, tensors: Tensors) -> Snapshot:
         return Snapshot(layout_of(**self.operands(call, tensors)), {"M": call.size.rows})
 
-    def setup(
-        self,
-        op: Gemm,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
-    ) -> CallSetup:
+    def setup(self, op: Gemm, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         laid = laid_out({name: x for name, x in inputs.items() if name != "B"}, case.layout)
         weights = lay_out(inputs["B"], case.layout.get("B", {}), copies(inputs["B"].nbytes))
         given = [laid["A"].new_empty(case.rows, op.n)] * (OUT in form.flags)

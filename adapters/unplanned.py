@@ -4,7 +4,7 @@ A host's `read` names its arguments for `reading`, and its `arguments` does the 
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,8 +17,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -40,7 +42,7 @@ from fib_apply.adapters.batches import (
     Batch,
     Index,
     Options,
-    Run,
+    UnplannedRun,
     as_page_table,
 )
 from fib_apply.adapters.layouts import layout_of
@@ -161,13 +163,10 @@ class Unplanned(Adapter):
         require(limits[0] * page_size <= MOST_TOKENS, "the page table is too long")
         scale = heads[1] ** -0.5 if options.sm_scale is None else options.sm_scale
         facts = number(scale, "the scale"), requests, int(most_keys), self.returns_output
-        run = Run(op, self.addressing, *facts)
+        run = UnplannedRun(op, self.addressing, *facts)
         flags += [OUT] * out + [SCALED] * scaled
         size = Size(rows, UNKNOWN_LENGTH, min(limits[0] * page_size, limits[1]))
         return Call(op, Form(self.name, (*sorted(flags),), self.backend()), size, device, run)
-
-    def backend(self) -> str:
-        return self.host.name
 
     def check(self, call: Call, tensors: Tensors) -> None:
         (q, k, v, *beside), op, device = tensors, call.details.op, call.device
@@ -227,12 +226,7 @@ class Unplanned(Adapter):
         return unplanned_setup.without_empty_requests(case)
 
     def setup(
-        self,
-        op: Attention,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: Attention, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         return unplanned_setup.setup(
             self.addressing, self.arguments, op, form, case, inputs, copies

@@ -17,7 +17,7 @@ from fib_apply.adapters.batches import (
     SCALED,
     TABLE,
     Index,
-    Run,
+    UnplannedRun,
     as_page_table,
 )
 from fib_apply.adapters.layouts import allocator, rows_allocator
@@ -29,7 +29,7 @@ from fib_apply.ops.prefill_sizes import SPLIT_FLOATS, Scalars
 
 
 def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:
-    run: Run = call.details
+    run: UnplannedRun = call.details
     (q, k, v, *given), op, table = tensors, run.op, run.addressing == TABLE
     assert isinstance(op, GqaDecode)
     allocators = []
@@ -75,7 +75,7 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
 
 
 def packed_prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:
-    run: Run = call.details
+    run: UnplannedRun = call.details
     require(run.sm_scale > 0, "the scale is not positive")
     q, k, v, out, new_k, new_v = (*tensors, None, None)[:6]
     rows = (tensors[0], *(tensors[4:] or tensors[:1] * 2))
@@ -103,7 +103,7 @@ def _run_of(call: Call, k: Tensor) -> int:
 def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:
     """The kernel reads a page table. A block table is one whose requests all fill their rows, with
     a last page whose length is negative, so that their lengths come out right."""
-    run: Run = call.details
+    run: UnplannedRun = call.details
     (q, k, v, *_), op, scaled = tensors, run.op, SCALED in call.form.flags
     assert isinstance(op, Prefill)
     page_size = op.page_size if isinstance(op, PagedPrefill) else 0
@@ -151,7 +151,7 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
 
 
 def solution(call: Call, function: Function) -> Serve:
-    run: Run = call.details
+    run: UnplannedRun = call.details
     require(PACKED not in call.form.flags, "a dataset's solution cannot read a packed cache")
     scaled, decodes = SCALED in call.form.flags, isinstance(run.op, GqaDecode)
     require(not scaled or run.op.dtype == "bfloat16", "float16 queries cannot take a key scale")

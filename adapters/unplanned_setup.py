@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters import paged_cache
-from fib_apply.adapters.base import Arguments, CallSetup, Form
+from fib_apply.adapters.base import Arguments, CallSetup, Copies, Form, Inputs
 from fib_apply.adapters.batches import (
     FRESH,
     INTERLEAVED,
@@ -44,8 +44,8 @@ def setup(
     op: Attention,
     form: Form,
     case: Case,
-    inputs: Mapping[str, Any],
-    copies: Callable[[int], int],
+    inputs: Inputs,
+    copies: Copies,
 ) -> CallSetup:
     (q,), names = lay_out(inputs["q"], case.layout.get("q", {})), [*inputs][1:3]
     k, v = (fp8.as_stored(inputs[name]) for name in names)
@@ -88,7 +88,7 @@ def setup(
     return CallSetup(calls, held, destinations, results, None if case.queries else replan)
 
 
-def _index(addressing: str, op: Attention, case: Case, inputs: Mapping[str, Any]) -> Index:
+def _index(addressing: str, op: Attention, case: Case, inputs: Inputs) -> Index:
     query_starts, starts = inputs.get("qo_indptr"), inputs["kv_indptr"]
     if addressing != TABLE:
         return Index(query_starts, starts, inputs.get("kv_indices"), inputs.get("kv_last_page_len"))

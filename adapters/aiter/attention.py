@@ -25,7 +25,7 @@ from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill
 PARTITION = 256  # keys in a split of aiter's decode
 
 
-class PagedDecode(Unplanned):
+class RaggedPagedDecode(Unplanned):
     name = "aiter_paged_decode"
     target = "aiter.ops.attention:paged_attention_ragged"
     addressing, op_class, op_classes = CSR, GqaDecode, (GqaDecode,)
@@ -153,7 +153,7 @@ class Varlen(Unplanned):
         return (q, k, v, index.query_starts, index.starts, *maxima), _options(op, sm_scale, out)
 
 
-class Unified(Unplanned):
+class AiterUnified(Unplanned):
     name = "aiter_unified_attention"
     target = "aiter.ops.triton.attention.unified_attention:unified_attention"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
@@ -198,4 +198,4 @@ def _options(op: Attention, sm_scale: float, out: Tensor | None) -> dict[str, An
     return options | {"window_size": (op.window_left, -1), "out": out}
 
 
-ADAPTERS = (PagedDecode(), PagedPrefillCall(), Varlen(), Unified())
+ADAPTERS = (RaggedPagedDecode(), PagedPrefillCall(), Varlen(), AiterUnified())

@@ -5,7 +5,7 @@ Each function writes `o`. What it returns is its scratch memory, and ours return
 
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +16,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -58,7 +60,7 @@ def _reading(tensors: Tensors, index: Tensors, sm_scale: Any, *flags: str) -> Re
     return (sizes, q.dtype, device, sm_scale, flags), index, tensors
 
 
-class Prefill(Adapter):
+class MlaPrefillFwd(Adapter):
     name = "aiter_mla_prefill"
     target = "aiter.mla:mla_prefill_fwd"
     op_class: ClassVar[type[Mla]] = MlaPrefill
@@ -106,7 +108,7 @@ class Prefill(Adapter):
         q, cache, out = tensors
         partials = q.new_empty(PARTIAL_ROWS * CKV_DIM)
         partial_lse = q.new_empty(PARTIAL_ROWS, dtype=torch.float32)
-        counters = index[0].new_empty(Scratch.LEDGER)
+        counters = index[0].new_empty(Scratch.SPLIT_STATE)
         operands = (out, partials, partial_lse, *index, index[1], partial_lse, counters)
         launch = bind(
             (q, q, cache[:, 0], cache[:, 0], *operands),
@@ -143,15 +145,10 @@ class Prefill(Adapter):
         named = zip(("qo_indptr", "kv_indptr", "kv_indices"), index, strict=True)
         return dict([*named][not self.op_class.causal :])
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "aiter")]
-
     def runnable(self, form: Form, case: Case) -> Case:
         return without_empty_requests(case)
 
-    def setup(
-        self, op: Mla, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[..., int]
-    ) -> CallSetup:
+    def setup(self, op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         q = torch.cat([inputs["q_nope"], inputs["q_pe"]], -1)
         cache = torch.cat([inputs["ckv_cache"], inputs["kpe_cache"]], -1)[:, :, None]
         caches = lay_out(cache, case.layout.get("kv_buffer", {}), copies(cache.nbytes))
@@ -175,7 +172,7 @@ class Prefill(Adapter):
         )
 
 
-class Decode(Prefill):
+class MlaDecodeFwd(MlaPrefillFwd):
     name = "aiter_mla_decode"
     target = "aiter.mla:mla_decode_fwd"
     op_class = MlaDecode
@@ -231,4 +228,4 @@ def _scheduled(op: Mla, form: Form, *table: Tensor) -> tuple[dict[str, Any], Cal
     return dict(zip(_SCHEDULE, parts, strict=True)) | options, schedule
 
 
-ADAPTERS = (Decode(), Prefill())
+ADAPTERS = (MlaDecodeFwd(), MlaPrefillFwd())

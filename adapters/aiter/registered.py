@@ -1,7 +1,7 @@
 """aiter's norms and dense product. Each is a torch op, called by a function without a signature."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from inspect import Parameter
 from threading import get_ident
 from typing import Any
@@ -14,8 +14,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Tensors,
@@ -30,9 +32,6 @@ from fib_apply.torch_internals import schema_of
 
 
 class _Registered(Adapter):
-    def backend(self) -> str:
-        return "aiter"
-
     def declared(self, original: Callable[..., Any]) -> Callable[..., Any]:
         kinds = {each.kind for each in inspect.signature(original).parameters.values()}
         if Parameter.VAR_POSITIONAL not in kinds:
@@ -53,7 +52,7 @@ class _Registered(Adapter):
         return stub
 
 
-class Norm(_Registered, PlainNorm):
+class RmsNorm(_Registered, PlainNorm):
     name = "aiter_rms_norm"
     target = "aiter.ops.rmsnorm:rms_norm"
 
@@ -62,7 +61,7 @@ class Norm(_Registered, PlainNorm):
         return (input.shape, input.dtype, input.get_device(), epsilon, NEW), None, (input, weight)
 
 
-class Norm2d(Norm):
+class Norm2d(RmsNorm):
     name = "aiter_rmsnorm2d"
     target = "aiter.ops.rmsnorm:rmsnorm2d_fwd"
 
@@ -119,12 +118,7 @@ class AddNorm(_Registered, FusedNorm):
         return serve
 
     def setup(
-        self,
-        op: RMSNorm,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: RMSNorm, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         laid = laid_out(inputs, case.layout)
         x, residual = laid["hidden_states"], laid["residual"]
@@ -135,7 +129,7 @@ class AddNorm(_Registered, FusedNorm):
         return CallSetup(calls, laid, given, lambda _: {"output": out, "residual": total})
 
 
-class Gemm(_Registered, Product):
+class TunedGemm(_Registered, Product):
     name = "aiter_gemm_a16w16"
     target = "aiter.tuned_gemm:gemm_a16w16"
 
@@ -152,8 +146,5 @@ class Gemm(_Registered, Product):
         op = gemm_of(shape, weights, dtype, plain)
         return Call(op, self.usual_forms()[0], Size(shape[:-1].numel()), device)
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), self.backend())]
 
-
-ADAPTERS = (Norm(), Norm2d(), AddNorm(), Gemm())
+ADAPTERS = (RmsNorm(), Norm2d(), AddNorm(), TunedGemm())

@@ -1,6 +1,6 @@
 """`flashinfer.activation.silu_and_mul`, `gelu_and_mul` and `gelu_tanh_and_mul`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -9,8 +9,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -81,16 +83,8 @@ class _Gated(Compilable):
         named = dict(zip(("input", "out"), tensors, strict=False))
         return Snapshot(layout_of(**named), {"num_tokens": call.size.rows})
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "cuda")]
-
     def setup(
-        self,
-        op: Activation,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: Activation, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         laid = laid_out(inputs, case.layout)
         gate = laid["input"][:, : op.intermediate_size]

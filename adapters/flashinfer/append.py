@@ -4,7 +4,7 @@ The page table grows at every step. So it travels as a call's context, where no 
 shape, and each call checks it. A call's details are its op.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Region,
     Serve,
@@ -140,16 +142,8 @@ class Append(Adapter):
         layout |= paged_cache.outline(tensors[4:], call.details.layout)
         return Snapshot(layout, {"num_tokens": call.size.rows})
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "cuda")]
-
     def setup(
-        self,
-        op: AppendPagedKV,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: AppendPagedKV, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         new = laid_out({name: inputs[name] for name in ("append_key", "append_value")}, case.layout)
         k, v, indptr = inputs["k_cache"], inputs["v_cache"], inputs["kv_indptr"]

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from fib_apply import hardware
 from fib_apply.adapters.base import (
     Call,
     CallSetup,
+    Copies,
     Form,
+    Inputs,
     Observer,
     Reading,
     Tensors,
@@ -153,9 +155,7 @@ class BlockSparseAttention(BatchPrefill):
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:
         return not tensors[1].is_contiguous()
 
-    def setup(
-        self, op: Any, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[..., int]
-    ) -> CallSetup:
+    def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         (q,), layout = (
             lay_out(inputs["q"], case.layout.get("q", {})),
             case.layout.get("k_cache", {}),

@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters import paged_cache
-from fib_apply.adapters.base import CallSetup, Form
+from fib_apply.adapters.base import CallSetup, Copies, Form, Inputs
 from fib_apply.adapters.flashinfer import attention, schedules
 from fib_apply.adapters.flashinfer.decode_plan import AITER, WRAPPER
 from fib_apply.adapters.layouts import lay_out
@@ -32,7 +31,7 @@ def runnable(form: Form, case: Case) -> Case:
 
 
 def decode_setup(
-    op: GqaDecode, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[[int], int]
+    op: GqaDecode, form: Form, case: Case, inputs: Inputs, copies: Copies
 ) -> CallSetup:
     (q,) = lay_out(inputs["q"], case.layout.get("q", {}))
     k, v = fp8.as_stored(inputs["k_cache"]), fp8.as_stored(inputs["v_cache"])
@@ -72,7 +71,7 @@ def decode_setup(
     )
 
 
-def _page_table(inputs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+def _page_table(inputs: Inputs) -> tuple[Tensor, ...]:
     indptr = inputs["kv_indptr"]
     return (
         indptr,

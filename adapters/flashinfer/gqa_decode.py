@@ -1,7 +1,7 @@
 """`BatchDecodeWithPagedKVCacheWrapper.run`, and so `forward` and the `_return_lse` forms."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Observer,
     Reading,
     Serve,
@@ -181,12 +183,7 @@ class BatchDecode(PlannedAdapter):
         return runnable(form, case)
 
     def setup(
-        self,
-        op: GqaDecode,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: GqaDecode, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         return decode_setup(op, form, case, inputs, copies)
 

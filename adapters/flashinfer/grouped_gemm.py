@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -157,12 +159,7 @@ class SegmentGemm(Adapter):
         return [Form(self.name, (), _automatic(hardware.default_index()))]
 
     def setup(
-        self,
-        op: GroupedGemm,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: GroupedGemm, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         """Later calls deal the same lengths to other matrices, so that each finds its own cold."""
         x, weights = lay_out(inputs["x"], case.layout.get("x", {}))[0], inputs["weights"]

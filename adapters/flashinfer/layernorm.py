@@ -1,6 +1,6 @@
 """`flashinfer.norm.layernorm`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -74,12 +76,7 @@ class LayerNormAdapter(Compilable):
         return [Form(self.name, (), norm_backend())]
 
     def setup(
-        self,
-        op: LayerNorm,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: LayerNorm, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         laid = laid_out(inputs, case.layout)
         return CallSetup([((*laid.values(), op.eps), {})], laid, [], lambda out: {"output": out})

@@ -1,6 +1,5 @@
 """`flashinfer.cascade.merge_state`, `merge_state_in_place` and `merge_states`."""
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,8 +10,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -74,12 +75,7 @@ class _Merge(Adapter):
         named = dict(zip(self.names, tensors, strict=True))
         return Snapshot(layout_of(**named), {"seq_len": call.size.rows})
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "cuda")]
-
-    def setup(
-        self, op: Any, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[..., int]
-    ) -> CallSetup:
+    def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         laid = laid_out(inputs, case.layout)
         states = tuple(laid.values())
 

@@ -1,6 +1,6 @@
 """`BatchMLAPagedAttentionWrapper.run`. A causal plan is prefill, and any other must be decode."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Observer,
     Reading,
     Serve,
@@ -217,9 +219,7 @@ class BatchMla(PlannedAdapter):
         hopper = hopper and torch.cuda.get_device_capability()[0] == 9
         return [Form(self.name, (), backend) for backend in ("fa3", "fa2")[not hopper :]]
 
-    def setup(
-        self, op: Mla, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[..., int]
-    ) -> CallSetup:
+    def setup(self, op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         return mla_setup(op, form, case, inputs, copies)
 
 

@@ -71,7 +71,7 @@ def _planned(
     # The number of requests is among the details, since a launch is bound for one.
     kind = kind_of(op, self._backend, graph, size, device, (case.rows, *_contract(self)))
     plan = PLANS.store(self, kind, schedule)
-    counters = plan.scratch.counters(indices, Scratch.LEDGER)
+    counters = plan.scratch.counters(indices, Scratch.SPLIT_STATE)
     if not graph:
         held = plan.scratch.copies(indices, rows, starts, lengths)
     plan.partials = raw[boundary : len(raw) // 2 * 2].view(op.torch_dtype)

@@ -2,13 +2,13 @@
 
 import importlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fib_apply.adapters.base import CallSetup, Form
+from fib_apply.adapters.base import CallSetup, Copies, Form, Inputs
 from fib_apply.adapters.flashinfer.attention import named_results, workspace
 from fib_apply.adapters.flashinfer.mla_plan import WRAPPER
 from fib_apply.adapters.flashinfer.schedules import trust
@@ -19,9 +19,7 @@ from fib_apply.ops.sizes import Case
 OPERANDS = ("q_nope", "q_pe", "ckv_cache", "kpe_cache")
 
 
-def mla_setup(
-    op: Mla, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[[int], int]
-) -> CallSetup:
+def mla_setup(op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
     # Recent releases deprecate the one way of calling that all releases have.
     warnings.filterwarnings("ignore", ".*(MLA|Passing flat)", DeprecationWarning)
     queries = [_query(inputs[name], case.layout.get(name, {})) for name in OPERANDS[:2]]

@@ -1,6 +1,6 @@
 """What the three forms of prefill share: a run's tensors, their checks, and its outputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
+    Inputs,
     Tensors,
     require,
     require_like,
@@ -102,12 +104,7 @@ class PrefillAdapter(Adapter):
         run.check_destinations(out, lse, (*heads, op.value_dim), device)
 
     def setup(
-        self,
-        op: Prefill,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: Prefill, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         return prefill_setup(op, form, case, inputs, copies)
 

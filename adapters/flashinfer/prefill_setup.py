@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters import paged_cache
-from fib_apply.adapters.base import CallSetup, Form
+from fib_apply.adapters.base import CallSetup, Copies, Form, Inputs
 from fib_apply.adapters.flashinfer import attention, schedules
 from fib_apply.adapters.layouts import laid_out
 from fib_apply.ops import fp8
@@ -20,9 +20,7 @@ from fib_apply.ops.sizes import Case
 Replan = Callable[[Case], None]
 
 
-def prefill_setup(
-    op: Prefill, form: Form, case: Case, inputs: Mapping[str, Any], copies: Callable[[int], int]
-) -> CallSetup:
+def prefill_setup(op: Prefill, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
     paged = isinstance(op, PagedPrefill)
     dense = {name: fp8.as_stored(inputs[name]) for name in ("q" if paged else "qkv")}
     operands = laid_out(dense, case.layout)
@@ -61,7 +59,7 @@ def prefill_setup(
     )
 
 
-def _options(op: Prefill, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def _options(op: Prefill, inputs: Inputs) -> dict[str, Any]:
     return {"causal": op.causal, **attention.variant_keywords(op, inputs["sm_scale"])}
 
 
@@ -76,9 +74,7 @@ def _mask(case: Case, packed: Tensor) -> Tensor:
     return bits.repeat(-(-_bits(case) // len(bits)))[: _bits(case)]
 
 
-def _planned(
-    op: Prefill, form: Form, case: Case, inputs: Mapping[str, Any]
-) -> tuple[Any, Replan | None]:
+def _planned(op: Prefill, form: Form, case: Case, inputs: Inputs) -> tuple[Any, Replan | None]:
     """The wrapper and, in graph mode, how to plan it for `op.between(case)`."""
     device, graph = inputs["q"].device, "graph" in form.flags
     page_size = [op.page_size] if isinstance(op, PagedPrefill) else []

@@ -5,7 +5,7 @@ A call's details are its op.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +16,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -124,17 +126,7 @@ class _Rope(Compilable):
         q, k = _by_head(call.details, tensors)
         return Snapshot(layout_of(q=q, k=k), {"num_tokens": call.size.rows})
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "cuda")]
-
-    def setup(
-        self,
-        op: Rope,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
-    ) -> CallSetup:
+    def setup(self, op: Rope, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         laid = laid_out({"q": inputs["q"], "k": inputs["k"]}, case.layout)
 
         def results(returned: Any) -> dict[str, Tensor]:
@@ -143,7 +135,7 @@ class _Rope(Compilable):
 
         return CallSetup([(self._arguments(op, {**inputs, **laid}), {})], laid, [], results)
 
-    def _arguments(self, op: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _arguments(self, op: Any, inputs: Inputs) -> tuple[Any, ...]:
         return (*inputs.values(), *op.options.values())
 
 
@@ -185,7 +177,7 @@ class _Cached(_Rope):
         require_like(cache, "cos_sin_cache", shape, torch.float32, call.device)
         require(cache.is_contiguous(), "cos_sin_cache is not contiguous")
 
-    def _arguments(self, op: Any, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    def _arguments(self, op: Any, inputs: Inputs) -> tuple[Any, ...]:
         q, k, cache, positions = inputs.values()
         q, k = (x.flatten(1) if x[0].is_contiguous() else x for x in (q, k))
         return positions, q, k, op.head_dim, cache, not op.interleave

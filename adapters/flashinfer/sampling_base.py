@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,8 +16,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -212,12 +214,7 @@ class Sampler(Adapter):
         return isinstance(op, Sampling) and op.function == self.name
 
     def setup(
-        self,
-        op: Sampling,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: Sampling, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         x = lay_out(inputs[op.source], case.layout.get(op.source, {}))[0]
         keywords: dict[str, Any] = {"filter_apply_order": JOINT} if op.rule == JOINT else {}

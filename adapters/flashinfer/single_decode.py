@@ -1,7 +1,7 @@
 """`single_decode_with_kv_cache`. Its cache grows with every token, so no guard holds its length."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,10 @@ from fib_apply.adapters.base import (
     BindKernel,
     Call,
     CallSetup,
+    Copies,
     Form,
     Function,
+    Inputs,
     Reading,
     Serve,
     Snapshot,
@@ -33,7 +35,7 @@ from fib_apply.ops.sizes import Case, Size
 CUDA_CORE_GROUPS = (1, 2, 3, 4, 6, 8, 16)
 
 
-class Options(NamedTuple):
+class Scaling(NamedTuple):
     sm_scale: float
     v_scale: float
     return_lse: bool
@@ -99,7 +101,7 @@ class OneDecode(Adapter):
         op = SingleDecode(
             dtype_name(dtype), heads, kv_heads, dim, layout, int(window), cap, *variant
         )
-        options = Options(*attention.scales(dim, *scales), bool(return_lse))
+        options = Scaling(*attention.scales(dim, *scales), bool(return_lse))
         flags = ("lse",) * options.return_lse + ("v_scale",) * (options.v_scale != 1)
         form = Form(self.name, flags, "fa2" if tensor_cores else "cuda-cores")
         return Call(op, form, Size(1, 1 << power), device, options)
@@ -156,12 +158,7 @@ class OneDecode(Adapter):
         return [Form(self.name, (), backend) for backend in ("cuda-cores", "fa2")]
 
     def setup(
-        self,
-        op: SingleDecode,
-        form: Form,
-        case: Case,
-        inputs: Mapping[str, Any],
-        copies: Callable[[int], int],
+        self, op: SingleDecode, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
         q, facts = inputs["q"].clone(), case.layout.get("k", {})
         count = copies(2 * inputs["k"].nbytes)

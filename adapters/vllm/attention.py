@@ -30,7 +30,7 @@ FP8_PER_TENSOR = 1  # a `KVQuantMode`, of which 0 is none
 SPLIT = "split_"  # starts a flag with the most requests to split, their rows, and their segments
 
 
-class PagedDecode(Unplanned):
+class ChunkedPrefillPagedDecode(Unplanned):
     name = "vllm_paged_decode"
     target = "vllm.v1.attention.ops.chunked_prefill_paged_decode:chunked_prefill_paged_decode"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
@@ -88,7 +88,7 @@ class PagedDecode(Unplanned):
         return (*tensors, *table, *batch.scales()), options
 
 
-class Unified(Unplanned):
+class VllmUnified(Unplanned):
     name = "vllm_unified_attention"
     target = "vllm.v1.attention.ops.triton_unified_attention:unified_attention"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
@@ -147,4 +147,4 @@ class Unified(Unplanned):
         return (*unified_arguments(op, batch, sm_scale, maxima), *batch.scales()), options
 
 
-ADAPTERS = (PagedDecode(), Unified())
+ADAPTERS = (ChunkedPrefillPagedDecode(), VllmUnified())

@@ -1,6 +1,5 @@
 """`wvSplitK` and `wvSplitKrc`: the products of a few rows with unquantised weights."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from threading import get_ident
 from typing import Any, ClassVar
@@ -30,9 +29,6 @@ class SplitKrc(Product):
         require(shape[0] in self.rows, "vLLM's kernel is for another number of rows")
         op = gemm_of(shape, weights, dtype, plain)
         return Call(op, self.usual_forms()[0], Size(shape[0]), device)
-
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "vllm")]
 
     def runnable(self, form: Form, case: Case) -> Case:
         return replace(case, rows=min(max(case.rows, self.rows[0]), self.rows[-1]))

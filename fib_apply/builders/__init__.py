@@ -21,7 +21,7 @@ from fib_apply.builders.threads import builds
 from fib_apply.data import Solution
 from fib_apply.discovery import modules_of
 from fib_apply.errors import Building
-from fib_apply.kernels.launch.origin import Origin
+from fib_apply.kernels.launch.caller import Caller
 
 __all__ = [
     "BuildError",
@@ -70,8 +70,8 @@ def build(
 
         foreign.watch()
     loader = functools.partial(load, solution)
-    origin = Origin(solution.digest, solution.definition, loader, wait, tuned)
-    function = checked(entry, solution, definition, origin)
+    caller = Caller(solution.digest, solution.definition, loader, wait, tuned)
+    function = checked(entry, solution, definition, caller)
     return sparing_inputs(function, definition) if spare else function
 
 

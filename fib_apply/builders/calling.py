@@ -15,7 +15,7 @@ from fib_apply.data import Solution
 from fib_apply.data.definition import torch_dtype
 from fib_apply.data.packing import may_return
 from fib_apply.errors import Building, Declined
-from fib_apply.kernels.launch.origin import Abandoned, Origin, called, running
+from fib_apply.kernels.launch.caller import Abandoned, Caller, called, running
 from fib_apply.torch_internals import has_function_mode, is_autocasting
 
 Shape = tuple[int | None, ...]  # None where no input gives the size
@@ -31,14 +31,14 @@ class CheckingMode(TorchFunctionMode):
 
 
 def inside_solution() -> bool:
-    return bool(running.origin)
+    return bool(running.caller)
 
 
 def checked(
     entry: Callable[..., Any],
     solution: Solution,
     definition: Mapping[str, Any],
-    origin: Origin,
+    caller: Caller,
 ) -> Function:
     torch_internals.require(torch_internals.Feature.SOLUTIONS)
     outputs = definition["outputs"]
@@ -79,7 +79,7 @@ def checked(
         raise errors[0]
 
     def function(*inputs: Any, out: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
-        if running.origin:
+        if running.caller:
             raise Declined("called from inside a solution")
         shapes, device = shapes_of(inputs), device_of(inputs)
         if is_autocasting() or (has_function_mode() and not _is_being_checked()):
@@ -90,14 +90,14 @@ def checked(
             raise Declined("torch's default dtype is not float32")
         if _precision() != "highest":
             raise Declined("torch may round the inputs of float32 products")
-        running.origin = origin
+        running.caller = caller
         try:
             returned = entry(*inputs) if fills is False else call(inputs, out, shapes, device)
         except Abandoned as abandoned:
             raise Building(abandoned.build) from None
         finally:
-            running.origin = None
-        called.add(origin.definition)
+            running.caller = None
+        called.add(caller.definition)
         results = as_outputs(returned, outputs)
         for number, name, dtype in expected:
             result, shape = results[number], shapes[number]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import wrapt
 
-from fib_apply.kernels.launch.origin import require_done, running
+from fib_apply.kernels.launch.caller import require_done, running
 
 # Those that a Python solution may call, by module.
 COMPILERS = {"tilelang.jit": ["cached"], "torch.utils.cpp_extension": ["load", "load_inline"]}
@@ -54,8 +54,8 @@ def _wrap(module: Any) -> None:
 
 
 def _compile(compiler: Any, _: None, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not running.origin or running.origin.may_wait:
+    if not running.caller or running.caller.may_wait:
         return compiler(*args, **kwargs)
-    key = f"{running.origin.digest} {args} {kwargs}"
+    key = f"{running.caller.digest} {args} {kwargs}"
     require_done(build := start(key, functools.partial(compiler, *args, **kwargs)))
     return build.result()

@@ -27,7 +27,7 @@ class Scratch:
 
     COUNTERS = 2048  # of finished splits, one for each slot
     NOTED_ROWS = 8192  # outputs whose splits are noted for a second launch
-    LEDGER = COUNTERS + NOTED_ROWS  # it holds zeros between calls
+    SPLIT_STATE = COUNTERS + NOTED_ROWS  # it holds zeros between calls
     PARTIAL_LSE = 64 * COUNTERS
 
 

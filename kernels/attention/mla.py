@@ -103,7 +103,7 @@ def _attend(  # type: ignore[no-untyped-def]
     indices,
     lengths,
     partial_lse,
-    ledger,
+    split_state,
     out_stride,
     out_head_stride,
     empty_lse,
@@ -229,11 +229,11 @@ def _attend(  # type: ignore[no-untyped-def]
     tl.store(partial_lse + place + split * ROWS, top, partial)
     if MERGE_STEP == 0:
         if split == 0:
-            tl.store(ledger + COUNTERS + rows, place * 256 + splits - 1, partial)
+            tl.store(split_state + COUNTERS + rows, place * 256 + splits - 1, partial)
     elif splits > 1:
         tl.debug_barrier()  # every lane has stored before one of them counts
-        if tl.atomic_add(ledger + first_slot, 1, sem="acq_rel") == splits - 1:
-            tl.store(ledger + first_slot, 0)
+        if tl.atomic_add(split_state + first_slot, 1, sem="acq_rel") == splits - 1:
+            tl.store(split_state + first_slot, 0)
             for first in tl.range(0, ROWS, MERGE_ROWS, num_stages=1):
                 few = first + tl.arange(0, MERGE_ROWS)
                 merge_rows(
@@ -329,7 +329,7 @@ def from_inputs(
         *(out, q_nope.new_empty(rows * CKV_DIM), lse),
         *(inputs.get("qo_indptr", indptr), indptr, inputs["kv_indices"]),
         *(inputs.get("kv_last_page_len", indptr), lse.new_empty(rows)),
-        indptr.new_zeros(Scratch.LEDGER),
+        indptr.new_zeros(Scratch.SPLIT_STATE),
     )
     most_scores = len(inputs["kv_indices"]) * op.page_size * (len(out) if op.causal else 1)
     steps = launches(

@@ -12,7 +12,7 @@ CKV, KPE = tl.constexpr(CKV_DIM), tl.constexpr(KPE_DIM)
 COUNTERS = tl.constexpr(Scratch.COUNTERS)
 BLIND = tl.constexpr(-1e30)  # the LSE of a split without keys: finite, so that any can be merged
 UNSPECIALISED = [
-    *("lse", "qo_indptr", "kv_indptr", "indices", "lengths", "partial_lse", "ledger"),
+    *("lse", "qo_indptr", "kv_indptr", "indices", "lengths", "partial_lse", "split_state"),
     *("out_stride", "out_head_stride"),
 ]
 
@@ -93,7 +93,7 @@ def merge_splits(  # type: ignore[no-untyped-def]
     indices,
     lengths,
     partial_lse,
-    ledger,
+    split_state,
     out_stride,
     out_head_stride,
     empty_lse,
@@ -108,7 +108,7 @@ def merge_splits(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     row = tl.program_id(0)
-    entry = tl.load(ledger + COUNTERS + row)
+    entry = tl.load(split_state + COUNTERS + row)
     splits, place = entry % 256 + 1, entry // 256
     if splits > 1:
         partials, partial_lse = partials + place * CKV, partial_lse + place
@@ -120,4 +120,4 @@ def merge_splits(  # type: ignore[no-untyped-def]
         if LSE:
             tl.store(lse + row, tl.where(top > BLIND, top, empty_lse))
         # A replay with fewer queries must not find it. Merging was a barrier.
-        tl.store(ledger + COUNTERS + row, 0)
+        tl.store(split_state + COUNTERS + row, 0)

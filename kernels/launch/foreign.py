@@ -16,9 +16,9 @@ import triton
 import wrapt
 
 from fib_apply.errors import Priority
-from fib_apply.kernels.launch import background, compile_server, precompile, dry_run
+from fib_apply.kernels.launch import background, compile_server, dry_run, precompile
+from fib_apply.kernels.launch.caller import Caller, require_done, running
 from fib_apply.kernels.launch.launcher import settle_cache_key
-from fib_apply.kernels.launch.origin import Origin, require_done, running
 
 _tuners: dict[str, set[Any]] = defaultdict(set)  # those that have timed, by solution
 
@@ -28,8 +28,8 @@ class _Hook:
         self._earlier = earlier
 
     def __call__(self, **facts: Any) -> Any:
-        if (origin := running.origin) and not origin.may_wait:
-            _require_built(origin, facts["fn"], facts["compile"]["specialization_data"])
+        if (caller := running.caller) and not caller.may_wait:
+            _require_built(caller, facts["fn"], facts["compile"]["specialization_data"])
         return self._earlier and self._earlier(**facts)
 
 
@@ -53,16 +53,16 @@ def choices(digest: str) -> dict[str, int]:
 
 
 def _time(timed: Any, tuner: Any, args: Any, options: dict[str, Any]) -> Any:
-    if (origin := running.origin) is None:
+    if (caller := running.caller) is None:
         return timed(*args, **options)
     tuner.cache_results = False  # which would store made-up times, or keep `run` from a choice
-    if origin.tuned is None:
+    if caller.tuned is None:
         dry_run.put_off()
-        _tuners[origin.digest].add(tuner)
+        _tuners[caller.digest].add(tuner)
         return timed(*args, **options)
     given = {**tuner.nargs, **options}
     key = _numbers(given[name] for name in tuner.keys if name in given)
-    return [_distance(origin.tuned, tuner, options["config"], key)]
+    return [_distance(caller.tuned, tuner, options["config"], key)]
 
 
 def _distance(tuned: Mapping[str, int], tuner: Any, config: Any, key: list[float]) -> float:
@@ -80,15 +80,15 @@ def _numbers(values: Iterable[Any]) -> list[float]:
     return [each + 0 for each in values if isinstance(each, int | float)]
 
 
-def _require_built(origin: Origin, function: Any, specialisation: str) -> None:
+def _require_built(caller: Caller, function: Any, specialisation: str) -> None:
     if _kernel(function.module, function.name) is not function.jit_function:
         raise RuntimeError(
             f"{function.name} is defined inside a function, so only a waiting call can compile it"
         )
     settle_cache_key(function.jit_function)
-    work = functools.partial(_build, origin, function.module, function.name, specialisation)
+    work = functools.partial(_build, caller, function.module, function.name, specialisation)
     # If the build has failed, Triton now meets the error itself.
-    require_done(background.submit(f"{origin.digest} {specialisation}", work, Priority.ASKED))
+    require_done(background.submit(f"{caller.digest} {specialisation}", work, Priority.ASKED))
 
 
 def _kernel(module: str, name: str) -> Any:
@@ -99,8 +99,8 @@ def _kernel(module: str, name: str) -> Any:
     return layer
 
 
-def _build(origin: Origin, module: str, name: str, specialisation: str, target: Any) -> None:
+def _build(caller: Caller, module: str, name: str, specialisation: str, target: Any) -> None:
     precompile.aim_at(target)
-    origin.load()
+    caller.load()
     settle_cache_key(function := _kernel(module, name))
     compile_server.build_launcher(function.preload(specialisation), target)

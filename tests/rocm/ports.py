@@ -2,7 +2,7 @@
 
 The port is not on PyPI. To test its real releases too, list their source trees:
 
-    AMD_FLASHINFER_SOURCES=~/v0.2.5+amd.2:~/v0.5.3+amd.2 pytest tests/rocm
+    AMD_FLASHINFER_SOURCES=~/v0.5.3+amd.2:~/amd-integration pytest tests/rocm
 """
 
 import importlib.util

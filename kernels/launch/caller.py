@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fib_apply import ranks
 
 
-class Origin(NamedTuple):
+class Caller(NamedTuple):
     digest: str
     definition: str
     load: Callable[[], object]  # imports the solution's modules, in any process
@@ -24,7 +24,7 @@ class Abandoned(BaseException):
 
 
 class _Running(threading.local):
-    origin: Origin | None = None
+    caller: Caller | None = None
 
 
 running = _Running()
@@ -33,9 +33,9 @@ called: set[str] = set()  # the definitions of which some solution has finished 
 
 def require_done(build: Future[None]) -> None:
     """Inside a solution. Among several ranks, a definition's first call waits."""
-    assert running.origin
+    assert running.caller
     build = ranks.in_step(build)
-    first = ranks.several() and running.origin.definition not in called
+    first = ranks.several() and running.caller.definition not in called
     if not (first or build.done()):
         raise Abandoned(build)
     build.exception()
