@@ -2,9 +2,11 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -131,3 +133,20 @@ def python(tmp_path_factory):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def installed(python, tmp_path_factory):
+    """A folder that holds a built wheel, unpacked, and so its entry points."""
+    pytest.importorskip("setuptools", minversion="77")
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    for name in ("fib_apply", "adapters", "kernels"):
+        shutil.copytree(CHECKOUT / name, source / name, symlinks=True)
+    (source / "dataset").mkdir()
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(CHECKOUT / name, source)
+    build = "import os, sys, setuptools.build_meta as b; os.chdir(sys.argv[1]); b.build_wheel('.')"
+    python(build, source)
+    with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    return site

@@ -1,12 +1,7 @@
 """The entry points of a built wheel, loaded as vLLM and SGLang load them."""
 
-import shutil
-import zipfile
-from pathlib import Path
-
 import pytest
 
-CHECKOUT = Path(__file__).parents[2]
 SERVER = """
     import sys
     from importlib.metadata import entry_points
@@ -17,22 +12,6 @@ SERVER = """
     print(board and (len(board.choosers), len(board.recorders)))
     """
 VLLM, SGLANG = "vllm.general_plugins", "sglang.srt.plugins"
-
-
-@pytest.fixture(scope="module")
-def installed(python, tmp_path_factory):
-    pytest.importorskip("setuptools", minversion="77")
-    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    for name in ("fib_apply", "adapters", "kernels"):
-        shutil.copytree(CHECKOUT / name, source / name, symlinks=True)
-    (source / "dataset").mkdir()
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(CHECKOUT / name, source)
-    build = "import os, sys, setuptools.build_meta as b; os.chdir(sys.argv[1]); b.build_wheel('.')"
-    python(build, source)
-    with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
-        wheel.extractall(site)
-    return site
 
 
 @pytest.mark.parametrize("group", [VLLM, SGLANG])

@@ -9,7 +9,8 @@ from tests.conftest import STAND_INS
 
 
 def is_real(host):
-    return not importlib.util.find_spec(host).origin.startswith(str(STAND_INS))
+    spec = importlib.util.find_spec(host)
+    return spec is not None and not spec.origin.startswith(str(STAND_INS))
 
 
 @pytest.fixture(autouse=True)

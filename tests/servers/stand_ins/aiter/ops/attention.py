@@ -30,3 +30,30 @@ def get_mla_metadata_v1(
     is_cp_round_robin=False, dtype_q=None, dtype_kv=None,
 ):  # fmt: skip
     work_indptr[: len(seqlens_kv_indptr)] = seqlens_kv_indptr
+
+
+# SGLang imports the rest, and calls them only on gfx950.
+def get_ps_metadata_info_v1(batch_size, num_head_k, max_qlen, qlen_granularity=256):
+    raise NotImplementedError
+
+
+def get_ps_metadata_v1(
+    seqlens_qo_indptr, pages_kv_indptr, context_lens, gqa_ratio, num_heads_k, work_metadata_ptrs,
+    work_indptr, work_info, reduce_indptr, reduce_final_map, reduce_partial_map,
+    qhead_granularity=1, qlen_granularity=256, kvlen_granularity=16, block_size=16, is_causal=True,
+):  # fmt: skip
+    raise NotImplementedError
+
+
+def mla_prefill_ps_asm_fwd(
+    Q, K, V, qo_indptr, kv_indptr, kv_page_indices, work_indptr, work_info_set, max_seqlen_q,
+    softmax_scale, is_causal, splitData, splitLse, output, q_scale=None, k_scale=None, v_scale=None,
+):  # fmt: skip
+    raise NotImplementedError
+
+
+def mla_reduce_v1(
+    partial_output, partial_lse, reduce_indptr, reduce_final_map, reduce_partial_map, max_seqlen_q,
+    num_kv_splits, final_output, final_lse=None,
+):  # fmt: skip
+    raise NotImplementedError

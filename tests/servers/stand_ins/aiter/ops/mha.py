@@ -28,3 +28,11 @@ def flash_attn_varlen_func(
     out = q.new_empty(*q.shape[:2], v.shape[-1]) if out is None else out
     k, v = k[:, None], v[:, None]
     return paged(q, k, v, out, cu_seqlens_q, *table, left=window_size[0], **options)
+
+
+def flash_attn_varlen_fp8_pertensor_func(
+    q, k, v, q_descale, k_descale, v_descale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
+    max_seqlen_k, min_seqlen_q=0, logits_soft_cap=0.0, causal=False, window_size=(-1, -1, 0),
+    softmax_scale=None, sink_ptr=None,
+):  # fmt: skip
+    raise NotImplementedError("SGLang imports this, and calls it only on gfx950")
