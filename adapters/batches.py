@@ -15,6 +15,7 @@ CSR, TABLE, RAGGED = "csr", "table", "ragged"
 # A form's flags. `kernels/attention/clamped_loop.py` describes the two layouts.
 OUT, SCALED, PACKED, INTERLEAVED = "out", "scaled", "packed", "interleaved"
 FRESH = "fresh"  # a request of several queries has its newest keys and values outside the cache
+LONG = "long"  # the lengths beside a block table are int64, as SGLang's are
 
 
 class Index(NamedTuple):
@@ -86,6 +87,7 @@ def as_page_table(run: UnplannedRun, index: Index, rows: int) -> dict[str, Tenso
     if isinstance(op, RaggedPrefill):
         return table | {"kv_indptr": starts[: requests + 1]}
     if run.addressing == TABLE:
+        last = last.int()
         pages = (last + (op.page_size - 1)) // op.page_size
         starts = torch.cat([pages.new_zeros(1), pages.cumsum(0, dtype=torch.int32)])
         last = torch.where(pages > 0, last - (pages - 1) * op.page_size, 0)

@@ -33,6 +33,7 @@ from fib_apply.adapters.base import (
 )
 from fib_apply.adapters.batches import (
     FRESH,
+    LONG,
     OUT,
     PACKED,
     RAGGED,
@@ -67,7 +68,9 @@ def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -
     # No guard holds these, since their sizes change with every step.
     for each in (query_starts, starts, indices, lengths):
         if each is not None:
-            if type(each) is not Tensor or each.dtype is not torch.int32:
+            if type(each) is not Tensor or (
+                each.dtype is not torch.int32 and not (each is lengths and LONG in options.flags)
+            ):
                 raise Declined("an index tensor is not int32")
             if each.get_device() != device or each.stride()[-1] != 1:
                 raise Declined("an index tensor is strided or on another device")
@@ -198,11 +201,7 @@ class Unplanned(Adapter):
         return self.addressing != RAGGED and not tensors[1].is_contiguous()
 
     def with_kernel(self, call: Call, bind: BindKernel, index: Any, tensors: Tensors) -> Serve:
-        if isinstance(call.op, GqaDecode):
-            return unplanned_serving.decode(call, bind, Index(*index), tensors)
-        if PACKED in call.form.flags:
-            return unplanned_serving.packed_prefill(call, bind, Index(*index), tensors)
-        return unplanned_serving.prefill(call, bind, Index(*index), tensors)
+        return unplanned_serving.kernel(call, bind, index, tensors)
 
     def with_function(self, call: Call, function: Function) -> Serve:
         return unplanned_serving.solution(call, function)

@@ -12,6 +12,7 @@ from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import BindKernel, Call, Function, Serve, Tensors, require
 from fib_apply.adapters.batches import (
     INTERLEAVED,
+    LONG,
     PACKED,
     RAGGED,
     SCALED,
@@ -26,6 +27,19 @@ from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill, Prefill
 from fib_apply.ops.prefill_sizes import SPLIT_FLOATS, Scalars
+
+
+def kernel(call: Call, bind: BindKernel, index: Tensors, tensors: Tensors) -> Serve:
+    decodes, packed = isinstance(call.op, GqaDecode), PACKED in call.form.flags
+    build = decode if decodes else packed_prefill if packed else prefill
+    if LONG not in call.form.flags:
+        return build(call, bind, Index(*index), tensors)
+
+    def narrowed(index: Tensors) -> Index:
+        return Index(*index)._replace(lengths=index[3].int())
+
+    serve = build(call, bind, narrowed(index), tensors)
+    return lambda index, *tensors: serve(narrowed(index), *tensors)
 
 
 def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serve:

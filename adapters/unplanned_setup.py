@@ -13,6 +13,7 @@ from fib_apply.adapters.base import Arguments, CallSetup, Copies, Form, Inputs
 from fib_apply.adapters.batches import (
     FRESH,
     INTERLEAVED,
+    LONG,
     OUT,
     PACKED,
     RAGGED,
@@ -58,6 +59,8 @@ def setup(
     else:
         caches = paged_cache.rebuilt(k, v, case.layout, count)
     index = _index(addressing, op, case, inputs)
+    if LONG in form.flags:
+        index = index._replace(lengths=index.lengths.long())
     if SCALED in form.flags or op.kv_dtype:
         k_scale, v_scale = (q.new_full((1,), each, dtype=torch.float32) for each in SCALES)
         index = index._replace(k_scale=k_scale, v_scale=v_scale)

@@ -9,6 +9,7 @@ from fib_apply import fingerprint, settings
 from fib_apply.data import Definition, TraceSet
 from fib_apply.evidence.currency import CURRENT, Classifier, Machine
 from fib_apply.evidence.definitions import stated_op
+from fib_apply.evidence.migration import fingerprint_of
 from fib_apply.kernels.launch.catalog import FINGERPRINTS, kernels
 from fib_apply.ops.rmsnorm import RMSNorm
 from tests import shipping
@@ -121,6 +122,13 @@ def test_a_record_of_the_first_release_is_current_while_its_kernel_is_unchanged(
     for digest, state in [(NORM_TEXT, CURRENT), ("0" * 64, "stale: the solution has changed")]:
         old = evaluation.model_copy(update={"fib_apply": evaluation.fib_apply | {"digest": digest}})
         assert classifier.classify(trace.model_copy(update={"evaluation": old}))[0] == state
+
+
+def test_an_old_record_is_not_carried_to_a_gpu_whose_binary_has_changed():
+    decode_text, digests = "1edcec375c00af46" * 4, {x.stem: x.digest for x in kernels().values()}
+    assert fingerprint_of(decode_text, "sm90-132cu-80gib") == digests["gqa_decode"]
+    assert fingerprint_of(decode_text, "gfx942-304cu-192gib") == decode_text
+    assert fingerprint_of(NORM_TEXT, "gfx942-304cu-192gib") == digests["rmsnorm"]
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,9 @@ LAYERS = [
     "data",
     "usage",
     "settings",
+    "hardware",
     "torch_internals",
-    "admission configs discovery errors fingerprint hardware lazy log ranks version",
+    "admission configs discovery errors fingerprint lazy log ranks version",
 ]
 DEPTH = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 # These play an application, and so use the package as one does.

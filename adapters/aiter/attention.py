@@ -9,6 +9,7 @@ from torch import Tensor
 from fib_apply.adapters.base import Arguments, Form, Reading, require
 from fib_apply.adapters.batches import (
     CSR,
+    LONG,
     RAGGED,
     TABLE,
     Attention,
@@ -183,7 +184,9 @@ class AiterUnified(Unplanned):
         index = Index(
             cu_seqlens_q, None, block_table, seqused_k, *map(first_of, (k_descale, v_descale))
         )
-        options = Options(TABLE, softmax_scale, window_of(window_size, causal), softcap)
+        flags = (LONG,) if seqused_k.dtype is torch.int64 else ()
+        window = window_of(window_size, causal)
+        options = Options(TABLE, softmax_scale, window, softcap, flags=flags)
         return reading(Batch(q, k, v, out, index), options, max_seqlen_q, max_seqlen_k)
 
     def arguments(

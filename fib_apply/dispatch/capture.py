@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 import torch
 
 from fib_apply import hardware
-from fib_apply.torch_internals import extension
 
 _RELAXED = 2  # cudaStreamCaptureModeRelaxed, and HIP's
 
@@ -38,25 +37,17 @@ def aside(device: int) -> Iterator[None]:
 
 
 @functools.cache
-def _runtime() -> ctypes.CDLL:
-    return ctypes.CDLL(extension.__file__)  # whose symbols include those of torch's own runtime
-
-
-def _function(name: str) -> Callable[..., int]:
-    return _runtime()[("hip" if torch.version.hip else "cuda") + name]
-
-
-@functools.cache
 def _exchange_mode() -> Callable[..., int]:
-    return _function("ThreadExchangeStreamCaptureMode")
+    return hardware.runtime_function("ThreadExchangeStreamCaptureMode")
 
 
 @functools.cache
 def _own_stream(device: int) -> torch.cuda.Stream:
     """Not from torch's pool, which hands out the same few streams again: one may be capturing."""
     handle, non_blocking = ctypes.c_void_p(), 1
+    create = hardware.runtime_function("StreamCreateWithFlags")
     with torch.cuda.device(device):
-        if status := _function("StreamCreateWithFlags")(ctypes.byref(handle), non_blocking):
+        if status := create(ctypes.byref(handle), non_blocking):
             raise RuntimeError(f"no stream could be made: error {status}")
     hardware.checking_streams.add(handle.value or 0)
     stream: torch.cuda.Stream = torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]

@@ -6,22 +6,30 @@ from typing import Any
 # By an op's kind, the constants that it gained, with the values that records without them mean.
 ADDED_CONSTANTS: dict[str, dict[str, Any]] = {"gqa_paged_decode": {"alibi": False, "kv_dtype": ""}}
 
-# From the start of a digest of a kernel's text to the same code's fingerprint. These never change.
+# From the start of a digest of a kernel's text to the fingerprint of code with the same binaries.
 FINGERPRINT_OF_TEXT = {
     "aae69c5289735492": "778125898b74fb0a6a67782c",  # activation
     "c39dee12d95cf847": "1b1379ac43d20074ba5a4ba2",  # append
     "fb09fa73ff8b2364": "352fc13a17b835de6e3ee0d0",  # expert_layer
-    "ed5ae2c0c603faa8": "a2ae17ea3dae1fc515d83cb5",  # gemm
-    "1edcec375c00af46": "6d1c6c591031b6598addf47f",  # gqa_decode
+    "ed5ae2c0c603faa8": "112f7d5f542b76804a401163",  # gemm
+    "1edcec375c00af46": "5a0ffda9f370726335cc130a",  # gqa_decode
     "03e6a9e89a420590": "eb78aa7927d48806deba0824",  # grouped_gemm
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge
-    "9bfb0f48b249cd16": "d5adc19525132e60b5dce0ad",  # mla
-    "a7de20a8b823174f": "19249b011ae5e1748f2b33f3",  # prefill
+    "9bfb0f48b249cd16": "0ee634e08bdc24230dd2a299",  # mla
+    "a7de20a8b823174f": "309be05bfede8577dbd04099",  # prefill
     "5ef0f28e67ed5c79": "a3a13e8a166a817ac9b0a04f",  # rmsnorm
     "996b21d4eae1e20b": "93fa7f24f71e884f0366b13c",  # rope
-    "48e3e553b77f1fcf": "4d7926d0387cc0fb1077c588",  # single_decode
+    "48e3e553b77f1fcf": "fc75599864236a3dff513321",  # single_decode
 }
+# Of those, the kernels whose binaries are the same only on NVIDIA: attention and the dense product.
+CHANGED_ON_AMD = ("ed5ae2c0", "1edcec37", "9bfb0f48", "a7de20a8", "48e3e553")
+
+
+def fingerprint_of(digest: str, gpu_model: str) -> str:
+    if gpu_model.startswith("gfx") and digest.startswith(CHANGED_ON_AMD):
+        return digest
+    return FINGERPRINT_OF_TEXT.get(digest[:16], digest)
 
 
 def completed(constants: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ import torch
 from fib_apply.adapters.base import Form, host_of
 from fib_apply.adapters.hosts import optional_hosts, version_of
 from fib_apply.data import Definition
-from fib_apply.evidence.migration import FINGERPRINT_OF_TEXT, completed
+from fib_apply.evidence.migration import completed, fingerprint_of
 
 # Raise it when `run` learns to refuse more: datasets' solutions are then measured again.
 CHECKS = 1
@@ -88,8 +88,8 @@ class Evidence(pydantic.BaseModel):
 
     @pydantic.field_validator("digest")
     @classmethod
-    def _migrated(cls, digest: str) -> str:
-        return FINGERPRINT_OF_TEXT.get(digest[:16], digest)
+    def _migrated(cls, digest: str, fields: pydantic.ValidationInfo) -> str:
+        return fingerprint_of(digest, fields.data.get("gpu", ""))
 
 
 def definition_digest(definition: Definition) -> str:

@@ -14,6 +14,7 @@ from fib_apply.kernels.launch import precompile
 LANES, SIMDS = 64, 4  # in a wave; in a compute unit
 MOST_WAVES = 16  # in a workgroup
 WIDEST_LOAD = 16
+FEW_SPILLS = 40  # registers. aiter's tuned prefill spills up to 34
 LOAD_BYTES = {"byte": 1, "short": 2, "dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 
 
@@ -86,7 +87,8 @@ class Binary:
     def main_loop(self) -> amd_loops.Loop | None:
         return amd_loops.main_loop(self.assembly)
 
-    def faults(self, aligned_rows: bool) -> list[str]:
+    def faults(self, aligned_rows: bool, may_spill: bool = False) -> list[str]:
+        """A candidate `may_spill` a few registers, since only a GPU can tell what that costs."""
         found = []
         capacity = ARCHITECTURES[self.arch].lds
         if self.lds > capacity:  # Triton would only say so when it loads the binary on a GPU
@@ -94,7 +96,7 @@ class Binary:
         if self.waves > MOST_WAVES:  # 32 warps fit on NVIDIA, where each has half the lanes
             found.append(f"has {self.waves} warps, and a workgroup holds {MOST_WAVES}")
         scratch = self._stated(".private_segment_fixed_size")
-        if self.spills or scratch:
+        if (self.spills or scratch) and not (may_spill and 0 < self.spills <= FEW_SPILLS):
             found.append(f"spills {self.spills} registers, with {scratch} bytes of scratch")
         if self.multiplies_matrices and not self.mfma_shapes:
             found.append("multiplies matrices without MFMA")

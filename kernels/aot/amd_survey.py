@@ -56,7 +56,8 @@ def _judge(
 ) -> BuildResult:
     if error := build.exception():
         return BuildResult(trial, function, None, [f"does not compile: {error}"])
-    return BuildResult(trial, function, build.result(), build.result().faults(aligned_rows))
+    faults = build.result().faults(aligned_rows, may_spill=trial.number > 0)
+    return BuildResult(trial, function, build.result(), faults)
 
 
 def _expect_mfma(findings: list[BuildResult]) -> list[BuildResult]:

@@ -7,6 +7,8 @@ Scores are in base 2 once scaled, so `scale` is always `sm_scale * log2(e)`. A t
 import triton
 import triton.language as tl
 
+from fib_apply.kernels import amd
+
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -101,7 +103,7 @@ def absorb(  # type: ignore[no-untyped-def]
     new_top, weights, shrink = weigh(scores, scale, top, MAY_BE_BLIND)
     if len(total.shape) == 1:
         total = total * shrink + tl.sum(weights, 1)
-    output = tl.dot(weights.to(values.dtype), values, output * shrink[:, None])
+    output = tl.dot(amd.rounded(weights, values.dtype), values, output * shrink[:, None])
     if len(total.shape) == 2:
         total = total * shrink[:, None] + weights
     return new_top, total, output

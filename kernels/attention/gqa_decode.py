@@ -14,9 +14,10 @@ import triton.language as tl
 
 from fib_apply.errors import Declined
 from fib_apply.hardware import Gpu
+from fib_apply.kernels import amd
 from fib_apply.kernels.attention import attention_splits as splitting
 from fib_apply.kernels.attention import attention_tiles as tiles
-from fib_apply.kernels.attention import decode_loop
+from fib_apply.kernels.attention import clamped_loop, decode_loop
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
@@ -35,7 +36,7 @@ UNSPECIALISED = [
 @triton.jit
 def _is_last(counter, expected):  # type: ignore[no-untyped-def]
     """Count this program in. The last of those expected leaves the counter at zero."""
-    tl.debug_barrier()  # every lane has stored before one of them counts
+    amd.await_stores()
     last = tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
     if last:
         tl.store(counter, 0)
@@ -81,6 +82,8 @@ def _attend(  # type: ignore[no-untyped-def]
     MERGE_STEP: tl.constexpr,
     TEAM: tl.constexpr,
     XCDS: tl.constexpr,
+    CLAMPED: tl.constexpr,
+    CACHE: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
 ):
@@ -113,15 +116,21 @@ def _attend(  # type: ignore[no-untyped-def]
     q_at = (request.to(tl.int64) * q_stride + heads.to(tl.int64) * q_head_stride) * 8
     k += kv_head.to(tl.int64) * HEAD_STRIDE
     v += kv_head.to(tl.int64) * HEAD_STRIDE + V_OFFSET
-    indices += first_page
+    own_pages = indices + first_page
     if PDL:
         tl.extra.cuda.gdc_wait()
     if PDL == 2:
         tl.extra.cuda.gdc_launch_dependents()
-    top, totals, output = decode_loop.attend(
-        q, q_at, heads, live, k, v, indices, start, end, scale,
-        PAGE, PAGE_STRIDE, TOKEN_STRIDE, HEADS, DIM, CAP, ALIBI, TOKENS, PTX,
-    )  # fmt: skip
+    if CLAMPED:
+        top, totals, output = clamped_loop.attend(
+            q, q_at, heads, live, k, v, indices, first_page, start, end, scale,
+            PAGE, PAGE_STRIDE, TOKEN_STRIDE, 0, 1, DIM, CAP, TOKENS, CACHE,
+        )  # fmt: skip
+    else:
+        top, totals, output = decode_loop.attend(
+            q, q_at, heads, live, k, v, own_pages, start, end, scale,
+            PAGE, PAGE_STRIDE, TOKEN_STRIDE, HEADS, DIM, CAP, ALIBI, TOKENS, PTX,
+        )  # fmt: skip
     if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
     result, top = tiles.finish(top, tl.sum(totals, 1), output, end > start, v_scale, empty_lse)
@@ -295,6 +304,8 @@ def launches(
         "MERGE_STEP": min(at_once, team or at_once) if one_launch else 0,
         "TEAM": team,
         "XCDS": xcds,
+        "CLAMPED": bool(config.get("clamped")) and not op.alibi,
+        "CACHE": ".cg" if config.get("streams") and group <= QUERY_ROWS else "",
         "PTX": gpu.arch.startswith("sm"),
     }
     strides = (stride // VECTOR for stride in q.stride()[:2])

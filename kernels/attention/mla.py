@@ -14,6 +14,7 @@ import triton.language as tl
 
 from fib_apply.errors import Declined
 from fib_apply.hardware import Gpu
+from fib_apply.kernels import amd
 from fib_apply.kernels.attention import attention_tiles as tiles
 from fib_apply.kernels.attention import mla_merge
 from fib_apply.kernels.attention import mla_pieces as pieces
@@ -204,7 +205,7 @@ def _attend(  # type: ignore[no-untyped-def]
             scores = tl.sum(scores, 0)
         scores = tl.where(position[None, :] < limits[:, None], scores, float("-inf"))
         top, weights, shrink = tiles.weigh(scores, 1.0, top, False)
-        totals, rounded = totals * shrink[:, None] + weights, weights.to(pe.dtype)
+        totals, rounded = totals * shrink[:, None] + weights, amd.rounded(weights, pe.dtype)
         if SLICES:
             rounded = tl.broadcast_to(rounded[None, :, :], SLICES, ROWS, TOKENS)
         mixed = ()  # type: tuple[Any, ...]
@@ -231,7 +232,7 @@ def _attend(  # type: ignore[no-untyped-def]
         if split == 0:
             tl.store(split_state + COUNTERS + rows, place * 256 + splits - 1, partial)
     elif splits > 1:
-        tl.debug_barrier()  # every lane has stored before one of them counts
+        amd.await_stores()
         if tl.atomic_add(split_state + first_slot, 1, sem="acq_rel") == splits - 1:
             tl.store(split_state + first_slot, 0)
             for first in tl.range(0, ROWS, MERGE_ROWS, num_stages=1):

@@ -85,6 +85,7 @@ def launches(
         "ROWS": rows,
         "TOKENS": config["tokens"],
         "EDGES": config["edges"],
+        "CLAMPED": bool(config.get("clamped")) and isinstance(op, PagedPrefill),
         "SHARES": shares,
         "LEAST": least,
         "HELD": max(4 * gpu.lanes * MERGE_PER_LANE // dim, 8),

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from fib_apply.kernels.attention import attention_splits as splitting
 from fib_apply.kernels.attention import attention_tiles as tiles
+from fib_apply.kernels.attention import clamped_loop
 from fib_apply.kernels.attention import prefill_schedule as schedule
 
 NO_KEYS = tl.constexpr(-1e30)  # the LSE of a split that saw none: finite, so that it merges
@@ -27,7 +28,7 @@ def attend(  # type: ignore[no-untyped-def]
     K_PAGE_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_PAGE_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr, V_OFFSET: tl.constexpr, EXTRA_DIM: tl.constexpr, PART: tl.constexpr,
     CAP: tl.constexpr, ALIBI: tl.constexpr, MASKED: tl.constexpr, SCALE_FIRST: tl.constexpr,
-    EDGES: tl.constexpr,
+    EDGES: tl.constexpr, CLAMPED: tl.constexpr,
 ):  # fmt: skip
     """Keys have DIM + EXTRA_DIM elements, and values DIM, of which a program takes PART.
 
@@ -84,8 +85,8 @@ def attend(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
     step, scale = tl.arange(0, TOKENS), sm_scale * tiles.LOG2E
     if PAGE > 0:
-        indices += first_key
-        pages = tiles.pages_at(indices, start + step, end, PAGE)
+        own_pages = indices + first_key
+        pages = tiles.pages_at(own_pages, start + step, end, PAGE)
     query = tiles.load_rows(q, q_at, live, DIM, dtype)
     if EXTRA_DIM:
         extra_query = tiles.load_rows(q + DIM, q_at, live, EXTRA_DIM, dtype)
@@ -102,10 +103,15 @@ def attend(  # type: ignore[no-untyped-def]
             position = block + step
             inside = position < end if on_edge else None
             if PAGE > 0:
-                k_base, k_rows = k, tiles.rows_at(pages, position, PAGE, K_PAGE_STRIDE, K_STRIDE)
-                v_base, v_rows = v, tiles.rows_at(pages, position, PAGE, V_PAGE_STRIDE, V_STRIDE)
+                token = position.to(tl.uint32) if CLAMPED else position
+                k_base, k_rows = k, tiles.rows_at(pages, token, PAGE, K_PAGE_STRIDE, K_STRIDE)
+                v_base, v_rows = v, tiles.rows_at(pages, token, PAGE, V_PAGE_STRIDE, V_STRIDE)
                 # Fetched a block ahead, so that every pipeline stage holds keys and values.
-                pages = tiles.pages_at(indices, position + TOKENS, end, PAGE)
+                if CLAMPED:
+                    last = (end - 1).to(tl.uint32)
+                    pages = clamped_loop.pages_at(indices, first_key, token + TOKENS, last, PAGE)
+                else:
+                    pages = tiles.pages_at(own_pages, position + TOKENS, end, PAGE)
             else:
                 k_base, k_rows = k + (first_key + block).to(tl.int64) * K_STRIDE, step * K_STRIDE
                 v_base, v_rows = v + (first_key + block).to(tl.int64) * V_STRIDE, step * V_STRIDE

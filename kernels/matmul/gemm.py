@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from fib_apply.hardware import Gpu
+from fib_apply.kernels import amd
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.kernels.matmul import gemv
 from fib_apply.kernels.matmul.gemv import VECTOR, prefetch
@@ -112,7 +113,7 @@ def _multiply(  # type: ignore[no-untyped-def]
         # Whoever comes first turns what was lying there into a count of zero.
         tl.atomic_cas(counter, found, tl.where(found >> 8 == MARK >> 8, found, MARK), sem="relaxed")
         tl.store(partials + split * rows * n, result, live)
-        tl.debug_barrier()  # every lane has stored before one of them counts
+        amd.await_stores()
         if tl.atomic_add(counter, 1, sem="acq_rel") - MARK == splits - 1:
             tl.store(counter, 0)
             tl.store(out + offsets, _sum(partials, rows * n, live, splits, MOST_SPLITS), live)

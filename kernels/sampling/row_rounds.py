@@ -9,6 +9,8 @@ Those stay intact until that ticket is finished, since rounds take turns on two 
 import triton
 import triton.language as tl
 
+from fib_apply.kernels import amd
+
 # The counter's low half is the tickets taken, and its high half the shares finished.
 FINISHED = tl.constexpr(1 << 16)
 TALLIES = tl.constexpr(32)  # in a round's notes: each share's 16 words, after those of the round
@@ -22,7 +24,7 @@ def first_ticket(counter):  # type: ignore[no-untyped-def]
 @triton.jit
 def hand_in(counter):  # type: ignore[no-untyped-def]
     """Ends a share. Returns the next ticket, and how many shares are finished."""
-    tl.debug_barrier()  # every lane has stored before one of them counts
+    amd.await_stores()
     both = tl.atomic_add(counter, FINISHED + 1, sem="acq_rel")
     return both % FINISHED, both // FINISHED + 1
 

@@ -92,7 +92,7 @@ APP = """
 import json, torch, flashinfer, fib_apply
 
 x, weight = torch.randn(2, 128).bfloat16(), torch.randn(128).bfloat16()
-for _ in range(3):
+for _ in range(5):  # the first two may start its import and its build, and go to flashinfer
     result = flashinfer.rmsnorm(x, weight)
     torch.testing.assert_close(result, torch.rms_norm(x.float(), [128], weight.float()).bfloat16())
     fib_apply.wait_for_builds()
@@ -146,7 +146,7 @@ def test_a_right_solution_serves_flashinfer_and_a_wrong_one_is_refused(
     assert verdicts == {"mine": {"PASSED"}, "wrong": {"INCORRECT_NUMERICAL"}}
     command = ["exec", "--cpu", "--", sys.executable, "-c", APP]
     served = python("-m", "fib_apply", *command, FIB_ENABLE_APPLY=1, FIB_MIN_SPEEDUP=0)
-    assert json.loads(served.stdout.splitlines()[-1])["hits"] == 3
+    assert json.loads(served.stdout.splitlines()[-1])["hits"] >= 3
 
 
 @pytest.mark.exhaustive

@@ -90,7 +90,7 @@ def check(device, trial):
     problem = Problem.of(trial, device.gpu, magnitude)
     for launch in problem.launches:
         binary = device.build(launch)
-        faults = binary.faults(trials.has_aligned_rows(problem.inputs))
+        faults = binary.faults(trials.has_aligned_rows(problem.inputs), trial.number > 0)
         assert not faults, f"{binary.name}: {faults}"
         device.run(launch, binary)
     problem.assert_solved()

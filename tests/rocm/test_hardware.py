@@ -18,7 +18,7 @@ MIB = 1 << 20
 NORM = catalog.kernels()["fib_apply.rmsnorm"]
 
 
-def instinct(name, arch, units, mib):
+def instinct(name, arch, units, mib, kilohertz=2_100_000):
     return SimpleNamespace(
         name=name,
         gcnArchName=f"{arch}:sramecc+:xnack-",
@@ -27,13 +27,15 @@ def instinct(name, arch, units, mib):
         multi_processor_count=units,
         total_memory=mib * MIB,
         warp_size=64,
+        kilohertz=kilohertz,  # not torch's: the stand-in for HIP reports it
         L2_cache_size=4 * MIB,
     )
 
 
 MI300X = instinct("AMD Instinct MI300X", "gfx942", 304, 196592)
 MI325X = instinct("AMD Instinct MI325X", "gfx942", 304, 262128)
-MI355X = instinct("AMD Instinct MI355X", "gfx950", 256, 294896)
+MI355X = instinct("AMD Instinct MI355X", "gfx950", 256, 294896, 2_400_000)
+MI350X = instinct("AMD Instinct MI350X", "gfx950", 256, 294896, 2_200_000)
 OTHERS = {
     "MI325X": MI325X,
     "MI355X": MI355X,
@@ -48,6 +50,10 @@ def fit(monkeypatch, flashinfer):
     """`fit(*parts)` puts these GPUs in the machine."""
 
     def fit(*parts, hip="7.1.0"):
+        def attribute(value, number, device):
+            value._obj.value = {5: parts[device].kilohertz}[number]
+
+        monkeypatch.setattr(hardware, "_runtime", lambda: {"hipDeviceGetAttribute": attribute})
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.cuda, "get_device_properties", parts.__getitem__)
         hardware.identify.cache_clear()
@@ -97,9 +103,10 @@ def chosen(table, device):
 
 
 def test_identities(fit):
-    fit(MI300X, MI325X, MI355X)
-    models = [hardware.identify(index).model for index in range(3)]
-    assert models == ["gfx942-304cu-192gib", "gfx942-304cu-256gib", "gfx950-256cu-288gib"]
+    fit(MI300X, MI325X, MI355X, MI350X)
+    models = [hardware.identify(index).model for index in range(4)]
+    assert models[:2] == ["gfx942-304cu-192gib", "gfx942-304cu-256gib"]
+    assert models[2:] == ["gfx950-256cu-288gib-2400mhz", "gfx950-256cu-288gib-2200mhz"]
     h100 = {"name": "NVIDIA H100", "major": 9, "minor": 0, "multi_processor_count": 132}
     fit(SimpleNamespace(**h100, total_memory=81079 * MIB, warp_size=32), hip=None)
     assert hardware.identify(0).model == "sm90-132cu-80gib"

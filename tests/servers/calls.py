@@ -130,7 +130,8 @@ def vllm_unified_attention(step, **changes):
     return step.out
 
 
-def aiter_unified_attention(step, **changes):
+def aiter_unified_attention(step, lengths=torch.int32, **changes):
+    changes.setdefault("seqused_k", ints(step.lengths).to(lengths))
     scales = dict(zip(("k_descale", "v_descale"), step.scales, strict=True))
     return function("aiter_unified_attention")(**step.unified() | scales | changes)
 

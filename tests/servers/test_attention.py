@@ -15,6 +15,7 @@ DECODE = ((1, 700), (1, 1), (1, 37))
 PADDED = {"requests": ((1, 20), (0, 0), (1, 300), (0, 0)), "padding": 2}
 MIXED = ((1, 70), (0, 0), (19, 19), (5, 40))
 INTERLEAVED = {"use_interleaved_v_cache": True}
+LONG = {"lengths": torch.int64}
 XQA = {"requests": DECODE, "heads": 8, "dim": 128}
 CASES = [
     ("vllm_paged_decode", {"requests": DECODE}, {}),
@@ -27,7 +28,8 @@ CASES = [
     ("vllm_unified_attention", {"requests": MIXED, "cap": 2.0}, {}),
     ("vllm_unified_attention", {"requests": MIXED, "left": 9, "fp8": True, "page": 5}, {}),
     ("aiter_unified_attention", {"requests": DECODE, "heads": 20, "kv_heads": 1, "cap": 2.0}, {}),
-    ("aiter_unified_attention", {"requests": ((1, 1100), (2, 2)), "kv_heads": 1}, {}),
+    ("aiter_unified_attention", {"requests": ((1, 1100), (2, 2)), "kv_heads": 1}, LONG),
+    ("aiter_unified_attention", {"requests": DECODE}, LONG),
     ("aiter_paged_decode", {"requests": DECODE, "page": 1}, {}),
     ("aiter_paged_decode", {"requests": DECODE[1:], "page": 4, "fp8": True}, {}),
     ("aiter_paged_prefill", {"requests": MIXED, "page": 1, "left": 30}, {}),

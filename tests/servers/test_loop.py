@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from fib_apply import TraceSet, enable_apply, enable_tracing
 from tests.attention import assert_output
@@ -36,6 +37,10 @@ def vllm():
 def aiter():
     step = Step(((1, 20),), page=1, **SMALL)
     assert_output(calls.aiter_paged_decode(step), step.expected())
+    step = Step(((1, 9),), **SMALL)
+    step.k, step.v = step.k.nan_to_num(), step.v.nan_to_num()
+    step.table = step.table[:, :1].contiguous()
+    assert_output(calls.aiter_unified_attention(step, torch.int64), step.expected())
     x, residual, out, total = (normal(2, 64) for _ in range(4))
     function("aiter_rmsnorm2d_with_add")(out, x, residual, total, normal(64), 1e-6)
 
@@ -59,6 +64,7 @@ def test_the_whole_loop(python, dataset_path, monkeypatch):
         ("fib_apply.prefill", "vllm_unified_attention"),
         ("fib_apply.gemm", "vllm_wvsplitk"),
         ("fib_apply.unplanned_decode", "aiter_paged_decode"),
+        ("fib_apply.unplanned_decode", "aiter_unified_attention"),
         ("fib_apply.rmsnorm", "aiter_rmsnorm2d_with_add"),
     }
 

@@ -190,6 +190,12 @@ def test_its_default_attention_is_served(start, requests, page, cap):
     assert_served(start(llama(), page), attention(4, 64, 2, logit_cap=cap), requests)
 
 
+@pytest.mark.parametrize("requests", [DECODE, EXTEND], ids=["decode", "extend"])
+def test_its_unified_attention_is_served(start, monkeypatch, requests):
+    monkeypatch.setenv("SGLANG_USE_AITER_UNIFIED_ATTN", "1")
+    assert_served(start(llama(), 16), attention(4, 64, 2), requests)
+
+
 def test_decode_on_a_graphs_buffers_is_served(start):
     assert_served(start(llama()), attention(4, 64, 2), DECODE, graph=True)
 

@@ -30,5 +30,5 @@ def words(hardware: str) -> list[str]:
 
 def terabytes_per_second(hardware: str, model: str) -> float | None:
     """`model` is empty for imported results. On AMD it decides: a partition keeps the name."""
-    name = words(model if model.startswith("gfx") else hardware)
+    name = words(re.sub(r"-\d+mhz$", "", model) if model.startswith("gfx") else hardware)
     return _TERABYTES_PER_SECOND.get(" ".join(word for word in name if word not in _BRANDS))
