@@ -39,7 +39,7 @@ class Trial(Probation):
         """A function in plain torch rounds more often than the kernel that an op's rule is for."""
         entry = self._entries[candidate]
         given = {name: x for each in entry.everything for name, x in each.tolerances.items()}
-        general, op = verifying.by_definition(self._definition, given), entry.known_op()
+        general, op = verifying.by_definition(self._definition, given), entry.op
         return lambda *pair: general(*pair) and (verifying.by_op(op) if op else general)(*pair)
 
     def raised(self, candidate: Candidate, error: Exception) -> None:
@@ -52,7 +52,7 @@ class Trial(Probation):
         """Inputs count too: a fallback may change one that a solution spares."""
         inputs = dict(zip(self._definition.inputs, values, strict=False))
         regions: list[Region] = [(each, ...) for each in values[len(inputs) :]]
-        op = next(filter(None, (each.known_op() for each in self._entries.values())), None)
+        op = next(filter(None, (each.op for each in self._entries.values())), None)
         if op:  # whose names for the inputs may not be the definition's
             inputs = dict(zip(op.definition()["inputs"], inputs.values(), strict=False))
             regions += op.written(inputs)
@@ -65,7 +65,7 @@ class Trial(Probation):
 def serve_of(entry: Entry, definition: Definition, values: Values, wait: bool) -> Serve:
     """Takes the inputs, and perhaps the destinations, and returns what `apply` does."""
     count = len(definition.inputs)
-    function = entry.build(definition, values[:count], wait)
+    function = entry.build(values[:count], wait)
 
     def serve(*values: Any) -> Any:
         if len(values) == count:
@@ -80,13 +80,12 @@ def serve_of(entry: Entry, definition: Definition, values: Values, wait: bool) -
 def draws(definition: Definition, entry: Entry) -> bool:
     """Then no two calls agree."""
     tokens = all(str(spec.dtype).startswith("int") for spec in definition.outputs.values())
-    op = entry.known_op()
-    return op.draws if op else tokens and definition.op_type == "sampling"
+    return entry.op.draws if entry.op else tokens and definition.op_type == "sampling"
 
 
 def build_ahead(winners: Sequence[Entry], inputs: Values, device: int) -> None:
     """Begin their builds, for inputs like these. Among several ranks, wait for them now."""
-    ops = {each.candidate: each.known_op() for each in winners}
+    ops = {each.candidate: each.op for each in winners}
 
     def launches(candidate: Candidate, found: Callable[..., None]) -> None:
         from fib_apply.candidates.by_name import launches_of  # which imports Triton

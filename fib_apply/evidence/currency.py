@@ -6,11 +6,12 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import orjson
 import pydantic
 
 from fib_apply import hardware
 from fib_apply.adapters.hosts import optional_hosts, usual_hosts
-from fib_apply.data import Solution, Trace, TraceSet
+from fib_apply.data import Solution, Trace, TraceSet, limits
 from fib_apply.evidence import records
 from fib_apply.evidence.records import REFERENCE, Evidence
 
@@ -45,7 +46,11 @@ class Machine(NamedTuple):
 class Finding(NamedTuple):
     solution: str
     evidence: Evidence
-    trace: Mapping[str, Any] = {}  # the whole line, with its axes, errors and speedup
+    trace: Mapping[str, Any]  # the whole line, with its axes, errors and speedup
+
+    @property
+    def libs(self) -> Any:
+        return self.trace["evaluation"]["environment"]["libs"]
 
 
 class Classifier:
@@ -104,25 +109,14 @@ def why_changed(measured: str, current: str | None) -> str:
     return "" if measured == current else CHANGED if current else ABSENT
 
 
-def finding_of(trace: Mapping[str, Any], machine: Machine, by_name: bool = False) -> Finding | None:
-    """A trace's evidence, if it holds for this machine.
-
-    `by_name` is for the function `apply`, which needs no host. It gets the evidence of both kinds
-    that is a shipped kernel's or names a definition's digest, whatever the host's version, loosened
-    or not.
-    A trace that cannot be read raises one of UNREADABLE.
-    """
-    evaluation = trace["evaluation"]
-    if "fib_apply" not in evaluation:
+def finding_in(line: bytes) -> Finding | None:
+    """None for an imported trace. One that cannot be read raises one of UNREADABLE."""
+    limits.require_record(line)
+    trace = orjson.loads(line)
+    if "fib_apply" not in trace["evaluation"]:
         return None
-    evidence = Evidence.model_validate(evaluation["fib_apply"])
-    solution = _NAME.validate_python(trace["solution"])
-    stale = machine.why_stale(solution, evidence, evaluation["environment"]["libs"], by_name)
-    if stale or (by_name and not (evidence.definition or records.is_shipped(solution))):
-        return None
-    if evaluation["status"].upper() != "PASSED" or (evidence.loosened and not by_name):
-        evidence.device = evidence.host = None
-    return Finding(solution, evidence, trace)
+    evidence = Evidence.model_validate(trace["evaluation"]["fib_apply"])
+    return Finding(_NAME.validate_python(trace["solution"]), evidence, trace)
 
 
 @functools.cache

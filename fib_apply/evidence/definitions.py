@@ -1,6 +1,8 @@
 """The definition that a name means, and the op that a definition is."""
 
 import contextlib
+from collections.abc import Mapping
+from typing import Any
 
 from fib_apply import ops, settings
 from fib_apply.data import Definition
@@ -13,12 +15,18 @@ from fib_apply.ops.naming import op_named
 
 def find_definition(reader: EvidenceReader, name: str) -> Definition | None:
     """The dataset's, or else the shipped one, or else that of an op with this name."""
-    if found := reader.definition(name) or EvidenceReader.of(settings.SHIPPED_DATASET).definition(
-        name
-    ):
-        return found
+    for each in (reader, EvidenceReader.of(settings.SHIPPED_DATASET)):
+        if found := each.definition(name):
+            return found
     op = op_named(name)
     return Definition.model_validate(op.definition()) if op else None
+
+
+def known_op(constants: Mapping[str, Any]) -> Op | None:
+    """None for an op of another release, and for evidence against a mere reference."""
+    with contextlib.suppress(*UNREADABLE):
+        return ops.from_constants(constants)
+    return None
 
 
 def stated_op(definition: Definition) -> Op | None:

@@ -138,15 +138,14 @@ class Bans:
 
     def __init__(self, dataset: Path | None) -> None:
         self.by_file: dict[Path, Ban] = {}
+        if not dataset or not os.path.lexists(dataset / BANS):
+            return
         try:
-            names = sorted(os.listdir(dataset / BANS)) if dataset else []
+            for path in sorted((dataset / BANS).iterdir()):
+                if path.suffix.lower() == ".json" and not path.name.startswith("."):
+                    self.by_file[path] = _read_ban(path)
         except OSError as error:
-            names = []
-            if dataset and os.path.lexists(dataset / BANS):
-                warn_once(f"the bans in {dataset} are not in force: {summarise(error)}")
-        for name in names:
-            if dataset and name.lower().endswith(".json") and not name.startswith("."):
-                self.by_file[dataset / BANS / name] = _read_ban(dataset / BANS / name)
+            warn_once(f"the bans in {dataset} are not in force: {summarise(error)}")
 
     def on(self, solution: str) -> dict[Path, Ban]:
         names = (solution, files.safe_name(solution))

@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import orjson
-
-from fib_apply.data import files, limits
+from fib_apply.data import files
 from fib_apply.data.reader import Problem, find_files
 from fib_apply.errors import UserError
 from fib_apply.evidence import failures, index
-from fib_apply.evidence.currency import Finding, digest_of
+from fib_apply.evidence.currency import Finding, digest_of, finding_in
 from fib_apply.evidence.reader import EvidenceReader
-from fib_apply.evidence.records import UNREADABLE, Evidence, is_shipped
+from fib_apply.evidence.records import UNREADABLE, is_shipped
 from fib_apply.evidence.serving import chosen_solutions
 
 
@@ -100,15 +98,10 @@ class Frozen:
 
 def _finding(text: bytes) -> Finding | None:
     """With only the fields of its trace that are needed, as a dataset may be large."""
-    if b'"fib_apply"' not in text:
+    if b'"fib_apply"' not in text or not (finding := finding_in(text)):
         return None
-    limits.require_record(text)
-    trace = orjson.loads(text)
-    if "fib_apply" not in trace["evaluation"]:
-        return None
-    solution, definition = trace["solution"], trace["definition"]
-    libs = trace["evaluation"]["environment"]["libs"]
-    if not all(isinstance(each, str) for each in (solution, definition, *libs.values())):
+    definition, libs = finding.trace["definition"], finding.libs
+    if not all(isinstance(each, str) for each in (definition, *libs.values())):
         raise TypeError("a name or a version is not text")
     needed = {"definition": definition, "evaluation": {"environment": {"libs": libs}}}
-    return Finding(solution, Evidence.model_validate(trace["evaluation"]["fib_apply"]), needed)
+    return finding._replace(trace=needed)

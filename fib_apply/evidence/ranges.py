@@ -1,7 +1,7 @@
 """Where one solution's measurements, from one sweep, say that it may be used."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple, TypeVar
 
@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
 
 
 UNMEASURED = Verdict(objection="not measured around this size")
+SUPERSEDED = Verdict(objection="a newer run of its solution decides")
 FAILED = Verdict(objection="failed its checks")
 SWITCHED_OFF = Verdict(objection="failed in this process")
 DIFFERED = Verdict(objection="failed a live check")
@@ -68,7 +69,7 @@ class Curve:
         above = sorted(n for n in self._rows if n >= size.rows)
         evidence = []
         for batches in (below, above):
-            if not (covering := _first(pick, batches)):
+            if not (covering := next(filter(None, map(pick, batches)), None)):
                 return None
             evidence += covering
             # A nearer batch size that was measured only where it was traced can still show a loss.
@@ -132,10 +133,6 @@ def winners(results: Iterable[tuple[Hashable, T, Evidence]], margin: float) -> l
         if speedup(Support([each], False), False, margin)
     )
     return [candidate for candidate, _ in wins.most_common()]
-
-
-def _first(pick: Callable[[int], list[Evidence]], batches: Iterable[int]) -> list[Evidence]:
-    return next(filter(None, map(pick, batches)), [])
 
 
 def _around(row: Row, length: int) -> list[Evidence]:

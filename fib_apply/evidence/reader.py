@@ -11,12 +11,12 @@ from typing import Any
 
 import orjson
 
-from fib_apply.data import Definition, Solution, TraceSet, limits, load_json_file
+from fib_apply.data import Definition, Solution, TraceSet, load_json_file
 from fib_apply.data.reader import NamedT, collector_paused
 from fib_apply.evidence import index, records
-from fib_apply.evidence.currency import Finding, Machine, finding_of
+from fib_apply.evidence.currency import Finding, Machine, finding_in
 from fib_apply.evidence.failures import Bans
-from fib_apply.evidence.records import UNREADABLE, Evidence
+from fib_apply.evidence.records import UNREADABLE
 from fib_apply.log import warn_once
 
 
@@ -30,46 +30,45 @@ class EvidenceReader(ABC):
 
     @collector_paused()
     def findings(self, gpu_model: str, subject: str | Mapping[str, Any]) -> list[Finding]:
-        """The current evidence for `apply` on a definition's name, or for an op's constants."""
+        """The current evidence for `apply` on a definition's name, or for an op's constants.
+
+        `apply` needs no host. It gets the evidence of both kinds that is a shipped kernel's or
+        names a definition's digest, whatever the host's version, loosened or not.
+        """
         if imported := self._imported():
             warn_once(
                 f"{imported} imported traces in {self.root or 'the TraceSet'} are ignored, since "
                 "fib_apply did not measure them. `fib-apply run` measures their solutions here.",
                 cause=f"imported {self.root}",
             )
-        found, wanted = [], index.key(gpu_model, subject)
+        found, by_name = [], isinstance(subject, str)
+        for finding, stale in self.measured(gpu_model, subject):
+            solution, evidence, _ = finding
+            if evidence.loosened and not by_name:
+                evidence.device = evidence.host = None
+            if not stale and (not by_name or evidence.definition or records.is_shipped(solution)):
+                found.append(finding)
+        return found
+
+    def measured(
+        self, gpu_model: str, subject: str | Mapping[str, Any]
+    ) -> Iterator[tuple[Finding, str]]:
+        """All the evidence on it. Each finding comes with why it is stale, if it is."""
+        wanted, by_name = index.key(gpu_model, subject), isinstance(subject, str)
         machine = Machine(gpu_model, self.versions or records.installed_versions())
         for place, number, line in self._lines(wanted):
             try:
-                limits.require_record(line)
-                trace = orjson.loads(line)
-                finding = finding_of(trace, machine, isinstance(subject, str))
-                if finding and wanted in index.keys_of(trace):
-                    found.append(finding)
+                if (finding := finding_in(line)) and wanted in index.keys_of(finding.trace):
+                    solution, evidence, trace = finding
+                    if trace["evaluation"]["status"].upper() != "PASSED":
+                        evidence.device = evidence.host = None
+                    yield finding, machine.why_stale(solution, evidence, finding.libs, by_name)
             except UNREADABLE:
                 warn_once(
                     f"{place}:{number} is not readable evidence, so it is ignored. "
                     "`fib-apply run` measures again.",
                     cause=place,
                 )
-        return found
-
-    def measured(
-        self, gpu_model: str, subject: str | Mapping[str, Any]
-    ) -> Iterator[tuple[Finding, str]]:
-        """As `findings`, but current or not. Each comes with why it is stale, if it is."""
-        wanted, by_name = index.key(gpu_model, subject), isinstance(subject, str)
-        machine = Machine(gpu_model, self.versions or records.installed_versions())
-        for _, _, line in self._lines(wanted):
-            with contextlib.suppress(*UNREADABLE):
-                limits.require_record(line)
-                trace = orjson.loads(line)
-                evaluation = trace["evaluation"]
-                evidence = Evidence.model_validate(evaluation["fib_apply"])
-                solution, libs = trace["solution"], evaluation["environment"]["libs"]
-                stale = machine.why_stale(solution, evidence, libs, by_name)
-                if wanted in index.keys_of(trace) and isinstance(solution, str):
-                    yield Finding(solution, evidence, trace), stale
 
     @functools.cached_property
     def bans(self) -> Bans:

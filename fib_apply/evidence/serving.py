@@ -4,25 +4,23 @@ Each solution is judged by its own records alone. So leaving out one that is nev
 no choice, and it is enough to put to apply's own code every size at which an answer can change.
 """
 
-import contextlib
 import functools
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from fib_apply import ops, settings
+from fib_apply import settings
 from fib_apply.adapters.base import Form
 from fib_apply.evidence import ranges, table
 from fib_apply.evidence.config import ApplyConfig
 from fib_apply.evidence.currency import Finding
-from fib_apply.evidence.definitions import find_definition
+from fib_apply.evidence.definitions import find_definition, known_op
 from fib_apply.evidence.entry import Point
 from fib_apply.evidence.failures import Failures
 from fib_apply.evidence.ranking import Ranking
 from fib_apply.evidence.reader import EvidenceReader
-from fib_apply.evidence.records import REFERENCE, UNREADABLE, is_shipped
+from fib_apply.evidence.records import REFERENCE, is_shipped
 from fib_apply.ops.base import Op
 from fib_apply.ops.sizes import LONGEST_REQUEST, UNKNOWN_LENGTH, Size, power_above
 
@@ -34,13 +32,13 @@ def chosen_solutions(root: Path, findings: Iterable[Finding]) -> set[str]:
     machines = defaultdict(list)
     for each in findings:
         if not is_shipped(each.solution):
-            libs = each.trace["evaluation"]["environment"]["libs"]
-            machines[each.evidence.gpu, frozenset(libs.items())].append(each)
+            machines[each.evidence.gpu, frozenset(each.libs.items())].append(each)
     chosen: set[str] = set()
     for (gpu_model, versions), found in machines.items():
         machine = _Machine(root, gpu_model, dict(versions))
-        for op, form in _adapted_calls(found):
-            chosen.update(machine.adapted(op, form))
+        for op, form in {(known_op(each.evidence.op), each.evidence.form) for each in found}:
+            if op and form != REFERENCE:
+                chosen.update(machine.adapted(op, form))
         for name in {each.trace["definition"] for each in found}:
             chosen.update(machine.by_name(name))
     return {name for name in chosen if not is_shipped(name)}
@@ -67,11 +65,13 @@ class _Machine:
         self._own, self._shipped = map(EvidenceReader.of, (root, settings.SHIPPED_DATASET))
         self._own.versions = self._shipped.versions = versions
         self._failures = Failures(root, versions)
-        self._table = table.Table(self._own, self._margin, None, self._shipped, self._failures)
+        # Whoever serves may allow draws, and that changes no other choice.
+        self._table = table.Table(
+            self._own, self._margin, None, self._shipped, self._failures, may_draw=True
+        )
 
     def adapted(self, op: Op, form: Form) -> Iterator[str]:
-        with _draws_allowed():
-            sweeps = self._table.lineup(self._gpu_model, op, form).sweeps
+        sweeps = self._table.lineup(self._gpu_model, op, form).sweeps
         pairs = [pair for sweep in sweeps for pair in sweep]
         undecided = {candidate.name for candidate, _ in pairs if candidate.solution}
         points = {point for _, curve in pairs for point in curve.points}
@@ -118,15 +118,6 @@ class _Machine:
                 yield entry.candidate.name
 
 
-def _adapted_calls(findings: Iterable[Finding]) -> set[tuple[Op, Form]]:
-    calls = set()
-    for _, evidence, _ in findings:
-        if evidence.form != REFERENCE:
-            with contextlib.suppress(*UNREADABLE):  # an op of another release
-                calls.add((ops.from_constants(evidence.op), evidence.form))
-    return calls
-
-
 def _telling_points(measured: Sequence[Point]) -> list[Point]:
     """One for each pair of sets of measured points that can lie below and above a call.
 
@@ -153,15 +144,3 @@ def _telling_points(measured: Sequence[Point]) -> list[Point]:
         if len(cells) > MOST_POINTS:
             break
     return [*cells.values()]
-
-
-@contextlib.contextmanager
-def _draws_allowed() -> Iterator[None]:
-    """Whoever serves may allow them, and that changes no other choice."""
-    before = os.environ.get(settings.SAMPLING)
-    os.environ[settings.SAMPLING] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[settings.SAMPLING]
-        os.environ.update({} if before is None else {settings.SAMPLING: before})

@@ -1,39 +1,28 @@
 """Chooses a solution for each call from a dataset's evidence and the shipped evidence."""
 
-import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import orjson
-
-from fib_apply import hardware, ops, settings
+from fib_apply import hardware, settings
 from fib_apply.adapters.base import Call, Form
 from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.evidence import absence, ranges
 from fib_apply.evidence.config import ApplyConfigRegistry, get_default_registry
-from fib_apply.evidence.currency import Finding, digest_of, why_changed
+from fib_apply.evidence.currency import Finding, digest_of
+from fib_apply.evidence.definitions import known_op
 from fib_apply.evidence.failures import Failures, failed_here, solution_names, switched_off
+from fib_apply.evidence.ranges import SUPERSEDED as SUPERSEDED
 from fib_apply.evidence.reader import EvidenceReader
-from fib_apply.evidence.records import (
-    REFERENCE,
-    UNREADABLE,
-    Evidence,
-    baseline_of,
-    is_shipped,
-    tuned_in,
-)
+from fib_apply.evidence.records import REFERENCE, Evidence, baseline_of, is_shipped, tuned_in
+from fib_apply.evidence.sweeps import Measured, Source, Verdicts, newest_first, series_of, weigh
 from fib_apply.log import logger, summarise, warn_once
 from fib_apply.ops.base import Op
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
 
 Sweep = list[tuple[Candidate, ranges.Curve]]  # the configurations of one solution
-# Paid by each call whose eager and captured solutions differ. Measured beside an H100.
-CAPTURE_CHECK_MICROSECONDS = 0.8
-SUPERSEDED = ranges.Verdict(objection="a newer run of its solution decides")
-Verdicts = dict[Candidate, ranges.Verdict]
 Winners = dict[Candidate, list[int]]  # with the numbers of rows at which each is chosen
 MOST_LINEUPS = 1024  # an op's constants, such as a norm's eps, may be new in every call
 MOST_MISSED = 64  # ops without evidence for which the cause is looked up
@@ -57,7 +46,10 @@ class Table:
         configs: ApplyConfigRegistry | None = None,
         shipped: EvidenceReader | None = None,
         failures: Failures | None = None,
+        may_draw: bool = False,
     ) -> None:
+        """With `may_draw`, its lineups hold samplers whatever the settings say."""
+        self._may_draw = may_draw
         self._own = dataset if isinstance(dataset, EvidenceReader) else EvidenceReader.of(dataset)
         self._readers = [self._own]
         if self._own.root != settings.SHIPPED_DATASET:
@@ -66,7 +58,10 @@ class Table:
         self.failures, self._failed = failures or Failures(self._own.root), len(failed_here)
         self._findings = functools.lru_cache(MOST_LINEUPS)(self._read_findings)
         self.lineup = functools.lru_cache(MOST_LINEUPS)(self._line_up)
-        self._solution = functools.cache(self._own.solution)
+        self._solution = functools.cache(
+            lambda name: None if is_shipped(name) else self._own.solution(name)
+        )
+        self.digest = functools.cache(lambda name: digest_of(name, self._solution))
         self._missed: set[tuple[Op, Form]] = set()
 
     def anew(self) -> "Table":
@@ -139,10 +134,7 @@ class Table:
     def foreseen(self, gpu_model: str, wanted: Callable[[Op], bool]) -> Iterator[tuple[Op, Form]]:
         """The calls to build for at start-up: the dataset's, and every draw, which must wait."""
         for reader in self._readers:
-            found = []
-            for constants in reader.measured_ops(gpu_model):
-                with contextlib.suppress(*UNREADABLE):  # an op of another release, or `apply`'s
-                    found.append(ops.from_constants(constants))
+            found = filter(None, map(known_op, reader.measured_ops(gpu_model)))
             own = reader.root != settings.SHIPPED_DATASET
             # The simplest samplers have the shortest names, and the fewest kernels.
             for op in sorted(found, key=lambda op: len(op.name)):
@@ -155,96 +147,76 @@ class Table:
         findings = []
         for reader in self._readers:
             try:
-                found = reader.findings(gpu_model, op.constants)
+                findings += newest_first(reader.findings(gpu_model, op.constants))
             except OSError as error:
                 warn_once(f"the evidence in {reader.root} is ignored: {summarise(error)}")
-            else:
-                findings += sorted(found, key=lambda each: each.evidence.sweep, reverse=True)
         return findings
 
     def _line_up(self, gpu_model: str, op: Op, form: Form) -> Lineup:
         limits = self._configs.get(op.name)
         assert limits is not None
-        sweeps: dict[tuple[str, str, str], dict[bytes, list[Evidence]]] = defaultdict(dict)
-        for name, evidence, trace in self._findings(gpu_model, op):
-            if evidence.form == form:
-                if not limits.admits(trace["evaluation"].get("correctness")):
-                    evidence.device = evidence.host = None
-                configs = sweeps[name, evidence.digest, evidence.sweep]
-                config = orjson.dumps(evidence.config, option=orjson.OPT_SORT_KEYS)
-                configs.setdefault(config, []).append(evidence)
-        gathered, failed, barred = [], set(), {}
-        latest: dict[tuple[str, int, int], list[tuple[Candidate, Evidence]]] = {}
-        for (name, digest, _), configs in sweeps.items():
-            solution = None if is_shipped(name) else self._solution(name)
-            stale = why_changed(digest, self.digest(name))
-            names = (op.name, name, *([solution.definition] if solution else []))
-            objection = stale or self._own.bans.objection(name) or withheld(op)
-            objection = objection or settings.why_left_out(*names)
-            solution_names[digest] = name
-            if not objection and self.failures.find(digest, self.failures.baseline(form)):
-                objection = ranges.DIFFERED.objection
-            sweep, cells = [], defaultdict(list)
-            for config, measured in configs.items():
-                strided = any(each.strided_cache for each in measured)
-                small = any(each.small_caches for each in measured)
-                facts = solution, strided, small, tuned_in(measured)
-                candidate = Candidate(name, digest, measured[0].config, *facts)
-                if not stale and not all(each.device for each in measured):
-                    failed.add((digest, config))  # which also voids its older passes
-                if objection or (digest, config) in failed:
-                    barred[candidate] = ranges.Verdict(None, objection or ranges.FAILED.objection)
-                    continue
-                sweep.append((candidate, ranges.Curve(measured)))
-                for each in measured:
-                    cells[name, each.rows, each.length].append((candidate, each))
-            if not stale:
-                gathered.append(sweep)
-            for key, cell in cells.items():
-                latest.setdefault(key, cell)
-        results = ((key[1:], *pair) for key, cell in latest.items() for pair in cell)
-        return Lineup(gathered, ranges.winners(results, self.margin), barred)
+        findings = (each for each in self._findings(gpu_model, op) if each.evidence.form == form)
+        objection_to = functools.cache(functools.partial(self._objection, op, form))
+        sweeps: dict[tuple[str, str], Sweep] = {}
+        barred, results = {}, []
+        newest: dict[tuple[str, int, int], str] = {}  # the sweep of each solution at each size
+        for found, changed, failed in series_of(findings, limits, self.digest):
+            name, first, _ = found[0]
+            measured = [each.evidence for each in found]
+            candidate = self._candidate(name, measured)
+            sweep = [] if changed else sweeps.setdefault((name, first.sweep), [])
+            if (objection := changed or objection_to(name)) or failed:
+                barred[candidate] = ranges.Verdict(None, objection or ranges.FAILED.objection)
+                continue
+            sweep.append((candidate, ranges.Curve(measured)))
+            for each in measured:
+                if newest.setdefault((name, each.rows, each.length), each.sweep) == each.sweep:
+                    results.append(((each.rows, each.length), candidate, each))
+        return Lineup([*sweeps.values()], ranges.winners(results, self.margin), barred)
 
-    def digest(self, name: str) -> str | None:
-        return digest_of(name, self._solution)
+    def _candidate(self, name: str, measured: Sequence[Evidence]) -> Candidate:
+        solution_names[measured[0].digest] = name
+        return Candidate(
+            name,
+            measured[0].digest,
+            measured[0].config,
+            solution=self._solution(name),
+            strided_cache=any(each.strided_cache for each in measured),
+            small_caches=any(each.small_caches for each in measured),
+            tuned=tuned_in(measured),
+        )
+
+    def _objection(self, op: Op, form: Form, name: str) -> str:
+        """Why a solution may not serve, whatever was measured."""
+        solution = self._solution(name)
+        definitions = [op.name, *([solution.definition] if solution else [])]
+        differed = self.failures.find(self.digest(name) or "", self.failures.baseline(form))
+        return (
+            self._own.bans.objection(name)
+            or ("" if self._may_draw else withheld(op))
+            or settings.why_left_out(name, *definitions)
+            or (ranges.DIFFERED.objection if differed else "")
+        )
 
 
 def best(sweeps: Sequence[Sweep], size: Size, captured: bool, margin: float) -> Candidate | None:
     """The fastest candidate allowed at `size`."""
-    return ranges.fastest(_weigh(sweeps, size, captured, margin))
+    return ranges.fastest(weigh(_candidates(sweeps), size, captured, margin))
 
 
 def weigh_modes(sweeps: Sequence[Sweep], size: Size, margin: float) -> tuple[Verdicts, Verdicts]:
     """On each candidate at `size`: for eager calls, and for captured ones."""
-    captured = _weigh(sweeps, size, True, margin)
-    return _weigh(sweeps, size, False, margin, ranges.fastest(captured)), captured
+    candidates = _candidates(sweeps)
+    captured = weigh(candidates, size, True, margin)
+    return weigh(candidates, size, False, margin, ranges.fastest(captured)), captured
 
 
-def _weigh(
-    sweeps: Sequence[Sweep],
-    size: Size,
-    captured: bool,
-    margin: float,
-    under_capture: Candidate | None = None,
-) -> Verdicts:
-    """A solution's newest sweep to cover `size` decides."""
-    deciding: dict[str, Sweep] = {}
-    verdicts = {}
-    for sweep in sweeps:
-        for candidate, curve in sweep:
-            if deciding.get(candidate.name, sweep) is not sweep:
-                verdicts[candidate] = SUPERSEDED
-            elif support := curve.support(size, captured):
-                deciding[candidate.name] = sweep
-                toll = 0.0 if under_capture in (None, candidate) else CAPTURE_CHECK_MICROSECONDS
-                verdicts[candidate] = (
-                    ranges.SWITCHED_OFF
-                    if candidate.digest in switched_off
-                    else ranges.judge(support, captured, margin, toll)
-                )
-            else:
-                verdicts[candidate] = ranges.UNMEASURED
-    return verdicts
+def _candidates(sweeps: Sequence[Sweep]) -> list[Measured]:
+    return [
+        (candidate, Source(number), curve.support)
+        for number, sweep in enumerate(sweeps)
+        for candidate, curve in sweep
+    ]
 
 
 def withheld(op: Op) -> str:
