@@ -28,9 +28,8 @@ class Runnable:
 
     def __init__(self, definition: Definition, solution: Solution) -> None:
         spec = solution.spec
-        kind = (solution.get_binding() if spec.language.compiled else spec.language).replace(
-            "-", "_"
-        )
+        built_by = solution.get_binding() if spec.language.compiled else spec.language
+        kind = built_by.replace("-", "_")
         self.metadata = RunnableMetadata(
             kind, definition.name, solution.name, spec.destination_passing_style, definition
         )

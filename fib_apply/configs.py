@@ -22,9 +22,9 @@ class Registry(BaseModel, Generic[ConfigT]):
         """From a registry, a config for all definitions, or a mapping from names to configs."""
         if isinstance(config, cls):
             return config
-        return (
-            cls(per_definition=dict(config)) if isinstance(config, Mapping) else cls(default=config)
-        )
+        if isinstance(config, Mapping):
+            return cls(per_definition=dict(config))
+        return cls(default=config)
 
     def get(self, def_name: str) -> ConfigT | None:
         return self.per_definition.get(def_name, self.default)

@@ -7,21 +7,28 @@ ends, nobody made one. Only one deletion can succeed, so there is at most one re
 
 import atexit
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Callable
 
 from fib_apply import settings
-from fib_apply.log import warn_once
-
-__all__ = ["after_workers", "ignore", "listeners", "note_call", "watch", "watch_command"]
+from fib_apply.log import logger, warn_once
 
 _VARIABLE = "_FIB_USAGE_MARKER"
 _PREFIX = "fib-apply-usage-"
 _ABOVE_SHELL_DESCRIPTORS = 100  # Scripts reuse the low ones, which would release our lock.
+# Waits for the lock on a marker, and reports if that is still there.
+_OBSERVER = """
+import contextlib, fcntl, os, sys
+_, marker, message = sys.argv
+with contextlib.suppress(OSError), open(marker) as file:
+    fcntl.lockf(file, fcntl.LOCK_SH)
+    os.unlink(marker)
+    sys.stderr.write(message)
+"""
 
 _owner, _, _marker = os.environ.get(_VARIABLE, "").partition(":")
-_message = ""
 listeners: list[Callable[[], None]] = []  # each hears of adapted calls until it removes itself
 
 
@@ -29,9 +36,9 @@ def watch() -> None:
     """Report at exit if neither this process nor a descendant has called `note_call`."""
     if not _owner and not _is_worker():
         _create_marker()
-    if _is_owner() and not _message:
-        _compose_message()
-        after_workers(_report)
+    if _is_owner():
+        message = _message()
+        after_workers(lambda: _delete_marker() and warn_once(message))
 
 
 def watch_command() -> None:
@@ -41,37 +48,28 @@ def watch_command() -> None:
     observer waits on a POSIX lock, which survives exec and is released when the process ends.
     """
     import fcntl
+    import subprocess
 
     if _owner and not _is_owner():
         return
     ignore()
     _create_marker()
-    if not _marker:
-        return
-    _compose_message()
-    with open(_marker, "wb") as file:
-        descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, _ABOVE_SHELL_DESCRIPTORS)
-    fcntl.lockf(descriptor, fcntl.LOCK_EX)
-    if child := os.fork():
-        os.waitpid(child, 0)
-        return
-    try:
-        os.setsid()  # Out of reach of the terminal's signals.
-        if not os.fork():  # A grandchild, so that the command has no child it did not start.
-            os.closerange(0, 2)  # Holding a pipe open would hide its end from the other side.
-            os.closerange(3, descriptor)
-            fcntl.lockf(descriptor, fcntl.LOCK_EX)
-            _report()
-    finally:
-        os._exit(0)
+    line = f"fib_apply: {_message()}\n" if logger.isEnabledFor(logging.WARNING) else ""
+    observer = [sys.executable, "-I", "-S", "-c", _OBSERVER, _marker, line]
+    with contextlib.suppress(OSError):
+        with open(_marker, "wb") as file:
+            descriptor = fcntl.fcntl(file, fcntl.F_DUPFD, _ABOVE_SHELL_DESCRIPTORS)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        # The shell's child and not the command's, and out of reach of the terminal's signals.
+        in_background = ["/bin/sh", "-c", '"$@" </dev/null >/dev/null &', "sh"]
+        subprocess.run([*in_background, *observer], start_new_session=True)
 
 
 def note_call() -> None:
     """Record that the program made an adapted call."""
     for listener in listeners:
         listener()
-    if _marker:
-        _delete_marker()
+    _delete_marker()
 
 
 def ignore() -> None:
@@ -80,7 +78,7 @@ def ignore() -> None:
         _delete_marker()
 
 
-def after_workers(function: Callable[[], None]) -> None:
+def after_workers(function: Callable[[], object]) -> None:
     """Call `function` as this process exits, once multiprocessing has ended its workers."""
     pid = os.getpid()
 
@@ -123,23 +121,17 @@ def _delete_marker() -> bool:
     """Whether it was still there."""
     global _marker
     path, _marker = _marker, ""
-    if os.path.basename(path).startswith(_PREFIX):
+    if path and os.path.basename(path).startswith(_PREFIX):
         with contextlib.suppress(OSError):
             os.unlink(path)
             return True
     return False
 
 
-def _compose_message() -> None:
-    global _message
+def _message() -> str:
     toggles = [name for name in (settings.TRACING, settings.APPLY) if settings.toggle(name)]
-    _message = (
+    return (
         f"the program ended without one adapted call, so "
         f"{' and '.join(toggles) or 'fib_apply'} had no effect. Check that it uses an op that has "
         "an adapter; if it does so in worker processes, start it with `fib-apply exec -- COMMAND`."
     )
-
-
-def _report() -> None:
-    if _delete_marker():
-        warn_once(_message)

@@ -88,9 +88,8 @@ class Dispatcher:
             outcome, (eager, captured) = route.otherwise, route.entries
             if eager or captured:
                 _require_usual_modes(route)
-                capturing = bool(route.trial or eager is not captured) and hardware.capturing(
-                    route.device
-                )
+                matters = route.trial is not None or eager is not captured
+                capturing = matters and hardware.capturing(route.device)
                 entry, serve = route.entries[capturing], route.serves[capturing]
                 if pending := route.trial:
                     serve = pending.serving(values, capturing)
@@ -193,10 +192,9 @@ class Dispatcher:
         self, choose: Callable[[], Entry | None], values: Values, run_once: bool = False
     ) -> tuple[Entry | None, Serve | None]:
         """The best that can be built, for a call that waits for it and is not checked."""
-        assert self._definition
         while entry := choose():
             try:
-                serve = serve_of(entry, self._definition, values, wait=True)
+                serve = serve_of(entry, values, wait=True)
                 if run_once and entry.candidate.solution:
                     # Its first launch may compile and tune, which a capture would not allow.
                     with torch.no_grad(), torch.cuda.device(device_of(values)):

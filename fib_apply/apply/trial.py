@@ -33,7 +33,7 @@ class Trial(Probation):
         super().__init__(definition.name, choice, device, checks, period)
 
     def prepare(self, candidate: Candidate, values: Values) -> Serve:
-        return serve_of(self._entries[candidate], self._definition, values, wait=False)
+        return serve_of(self._entries[candidate], values, wait=False)
 
     def judge(self, candidate: Candidate) -> verifying.Judge:
         """A function in plain torch rounds more often than the kernel that an op's rule is for."""
@@ -62,9 +62,9 @@ class Trial(Probation):
         ]
 
 
-def serve_of(entry: Entry, definition: Definition, values: Values, wait: bool) -> Serve:
+def serve_of(entry: Entry, values: Values, wait: bool) -> Serve:
     """Takes the inputs, and perhaps the destinations, and returns what `apply` does."""
-    count = len(definition.inputs)
+    count = len(entry.definition.inputs)
     function = entry.build(values[:count], wait)
 
     def serve(*values: Any) -> Any:

@@ -107,10 +107,10 @@ class Definition(ExtendedRecord):
         flaws += [
             f"{name!r} is both input and output" for name in self.inputs if name in self.outputs
         ]
-        for name, spec in (*self.inputs.items(), *self.outputs.items()):
-            if spec.dtype not in list(DType):
-                flaws.append(f"{name!r} has dtype {spec.dtype!r}")
-            for axis_name in spec.shape or ():
+        for name, shape, dtype in self.tensor_types:
+            if dtype not in list(DType):
+                flaws.append(f"{name!r} has dtype {dtype!r}")
+            for axis_name in shape or ():
                 if axis_name not in self.axes:
                     flaws.append(f"{name!r} uses undeclared axis {axis_name!r}")
         return flaws
@@ -152,6 +152,12 @@ class Definition(ExtendedRecord):
                 if axis in var_axes:
                     bindings.setdefault(axis, (name, dimension))
         return bindings
+
+    @property
+    def tensor_types(self) -> list[tuple[str, list[str] | None, str]]:
+        """The name, shape and dtype of each input and then each output."""
+        tensors = [*self.inputs.items(), *self.outputs.items()]
+        return [(name, spec.shape, spec.dtype) for name, spec in tensors]
 
     @property
     def torch_input_dtypes(self) -> list[torch.dtype]:
@@ -228,14 +234,8 @@ class Definition(ExtendedRecord):
 
 def same_interface(theirs: Definition, ours: Definition) -> bool:
     """Whether two definitions take and return the same tensors. Their maths may still differ."""
-
-    def interface(definition: Definition) -> list[Any]:
-        axes = definition.axes.items()
-        sizes = {name: axis.value if isinstance(axis, AxisConst) else None for name, axis in axes}
-        tensors = [*definition.inputs.items(), *definition.outputs.items()]
-        return [sizes, [(name, spec.shape, spec.dtype) for name, spec in tensors]]
-
-    return interface(theirs) == interface(ours)
+    same_axes = theirs.const_axes == ours.const_axes and theirs.axes.keys() == ours.axes.keys()
+    return same_axes and theirs.tensor_types == ours.tensor_types
 
 
 def syntax_tree(source: str, mode: str) -> ast.AST | None:

@@ -201,16 +201,11 @@ def solution_name(solution: Solution, op_type: str) -> Path:
     return record_name(folder, solution.definition, solution.name, ".json")
 
 
-def write_definition(root: Path, definition: Definition) -> None:
-    """To a new file. The caller holds `locked`, and has seen that the name is free."""
-    path = path_inside(root, definition_name(definition))
-    write_atomic(unused(path), dump(definition, indent=2))
-
-
-def write_solution(root: Path, solution: Solution, op_type: str) -> None:
-    """As `write_definition`."""
-    path = path_inside(root, solution_name(solution, op_type))
-    write_atomic(unused(path), dump(solution, indent=2))
+def write_new(root: Path, name: Path, record: BaseModel) -> Path:
+    """Never over another file. A definition or solution needs `locked`, and a name that is free."""
+    path = unused(path_inside(root, name))
+    write_atomic(path, dump(record, indent=2))
+    return path
 
 
 def dump(record: BaseModel, *, indent: int | None = None) -> bytes:

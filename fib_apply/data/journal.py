@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fib_apply import settings
+from fib_apply.data.caps import Caps
 
 # Small, since a container's shared memory is 64 MiB for everybody.
 MOST_NOTE_BYTES, MOST_BLOB_BYTES, MOST_ROWS = 8 << 20, 1 << 20, 1 << 17
@@ -41,7 +42,7 @@ class Subject(NamedTuple):
 
     definition: str  # as JSON
     other_name: str  # for when its own is taken. Empty if the name is all that matters
-    caps: tuple[int, int]
+    caps: Caps
 
 
 @dataclass(slots=True)
@@ -225,7 +226,7 @@ class LeftJournal(Journal):
             table = memoryview(file.read()).cast("q")  # to look at holes without filling them
             self.cells = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
         self._subjects = {
-            number: Subject(definition, other_name, tuple(caps))
+            number: Subject(definition, other_name, Caps(*caps))
             for number, ((definition, other_name, caps), _) in enumerate(self._read("subjects"), 1)
         }
         self.rows = []

@@ -32,8 +32,8 @@ def require_record(text: bytes) -> None:
 
 def why_too_large(definition: Definition, workload: Workload) -> str | None:
     sizes = {**workload.axes, **definition.const_axes}
-    for name, spec in (*definition.inputs.items(), *definition.outputs.items()):
-        if math.prod(sizes.get(axis) or 1 for axis in spec.shape or ()) > TENSOR_ELEMENTS:
+    for name, shape, _ in definition.tensor_types:
+        if math.prod(sizes.get(axis) or 1 for axis in shape or ()) > TENSOR_ELEMENTS:
             return f"{name} is past the limit of {TENSOR_ELEMENTS:,} elements"
     for field in ("lengths", "queries"):
         try:

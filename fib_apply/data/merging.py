@@ -23,6 +23,7 @@ from fib_apply.data.reader import (
     read_definitions,
     read_solutions,
     read_traces,
+    reported,
 )
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Trace
@@ -56,9 +57,8 @@ class DatasetMerge:
     ) -> list[tuple[Path, NamedT]]:
         merged: dict[str, tuple[Path, NamedT]] = {}
         for root in roots:
-            for name, (path, record) in (
-                NamedRecords(kind).scan(root / folder, self.skipped).items()
-            ):
+            found = NamedRecords(kind).scan(root / folder, self.skipped)
+            for name, (path, record) in found.items():
                 first_path, first = merged.setdefault(name, (path, record))
                 if _meaning(first) != _meaning(record):
                     raise ValueError(f"{first_path} and {path} differ, yet are both {name!r}")
@@ -72,7 +72,7 @@ class DatasetMerge:
         for path, definition in found:
             if definition.name not in self._definitions:
                 try:
-                    files.write_definition(self._output, definition)
+                    files.write_new(self._output, files.definition_name(definition), definition)
                     self._definitions[definition.name] = definition
                 except ValueError as error:
                     self.skipped.append(Problem(path, 1, str(error)))
@@ -85,7 +85,7 @@ class DatasetMerge:
                     raise ValueError(f"definition {solution.definition} is absent")
                 if solution.name not in stored:
                     op_type = self._definitions[solution.definition].op_type
-                    files.write_solution(self._output, solution, op_type)
+                    files.write_new(self._output, files.solution_name(solution, op_type), solution)
                 elif stored[solution.name] != solution:
                     raise ValueError(f"another solution has just been named {solution.name!r}")
             except ValueError as error:
@@ -93,22 +93,23 @@ class DatasetMerge:
 
     def _add_lines(self, root: Path, seen: set[Hashable], is_output: bool) -> None:
         lines = defaultdict(list)
-        for folder in files.TRACE_FOLDERS:
-            for _, _, trace in read_traces(root / folder, self.skipped):
-                workload = trace.workload
-                # Tracing names a workload after its size, so one uuid means one kind of call.
-                traced = workload.fib_apply or CALL_FIELD in (workload.model_extra or {})
-                name = traced and trace.is_workload_trace() and (trace.definition, workload.uuid)
-                if name in seen:
-                    continue
-                if not is_output:
-                    self._bring_blobs(root, trace)
-                line = files.dump(trace)
-                if (identity := name or hashlib.sha256(line).digest()) not in seen:
-                    seen.add(identity)
-                    results = "evidence" if folder == "evidence" else "traces"
-                    target = "workloads" if trace.is_workload_trace() else results
-                    lines[target, trace.definition].append(line)
+        problems: list[Problem] = []
+        for folder, _, _, trace in read_traces(root, problems):
+            workload = trace.workload
+            # Tracing names a workload after its size, so one uuid means one kind of call.
+            traced = workload.fib_apply or CALL_FIELD in (workload.model_extra or {})
+            name = traced and trace.is_workload_trace() and (trace.definition, workload.uuid)
+            if name in seen:
+                continue
+            if not is_output:
+                self._bring_blobs(root, trace)
+            line = files.dump(trace)
+            if (identity := name or hashlib.sha256(line).digest()) not in seen:
+                seen.add(identity)
+                results = "evidence" if folder == "evidence" else "traces"
+                target = "workloads" if trace.is_workload_trace() else results
+                lines[target, trace.definition].append(line)
+        self.skipped += [each for each in problems if not each.loaded]
         for (folder, definition), new in () if is_output else lines.items():
             known = self._definitions.get(definition)
             op_type = known.op_type if known else "unknown"
@@ -149,12 +150,10 @@ class DatasetMerge:
         """Or the merged evidence would bring back a solution that was banned or failed live."""
         for folder in ("bans", "failed_checks"):
             for path in map(Path, find_files(root / folder, ".json", self.skipped)):
-                try:
+                with reported(path, self.skipped):
                     target = files.path_inside(self._output, path.relative_to(root))
                     if not target.exists():
                         files.write_atomic(target, files.read_document(path))
-                except (OSError, ValueError) as error:
-                    self.skipped.append(Problem(path, 1, describe(error)))
 
     def _add_counts(self, root: Path) -> None:
         """The greater of two counts is kept, since the datasets may share a history."""
@@ -178,6 +177,4 @@ def _counts_in(path: Path) -> Any:
 def _meaning(record: Definition | Solution) -> object:
     if isinstance(record, Solution):
         return record.hash()
-    tensors = [*record.inputs.items(), *record.outputs.items()]
-    specs = [(name, spec.shape, spec.dtype) for name, spec in tensors]
-    return record.const_axes, specs, record.reference.splitlines()
+    return record.const_axes, record.tensor_types, record.reference.splitlines()

@@ -4,7 +4,7 @@ import gc
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from fib_apply.data import limits
 from fib_apply.data.definition import Definition
 from fib_apply.data.dialects import parse
-from fib_apply.data.files import read_document, read_lines
+from fib_apply.data.files import TRACE_FOLDERS, read_document, read_lines
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Trace
 from fib_apply.data.walking import walk
@@ -85,14 +85,13 @@ class NamedRecords(Generic[NamedT]):
         """Each name's file and record. Of two files with one name, the first by path counts."""
         found: dict[str, tuple[Path, NamedT]] = {}
         for path in map(Path, find_files(folder, ".json", problems)):
-            try:
+            with reported(path, problems):
                 record = self._read(path)
-            except (OSError, ValueError) as error:
-                problems.append(Problem(path, 1, describe(error)))
-                continue
-            first, _ = found.setdefault(record.name, (path, record))
-            if first != path:
-                problems.append(Problem(path, 1, f"the name {record.name!r} is taken by {first}"))
+                if record.name in found:
+                    raise ValueError(
+                        f"the name {record.name!r} is taken by {found[record.name][0]}"
+                    )
+                found[record.name] = path, record
         self._paths, self._finds = {name: path for name, (path, _) in found.items()}, 0
         return found
 
@@ -104,18 +103,36 @@ class NamedRecords(Generic[NamedT]):
         return self._parsed[path][1]
 
 
-def read_traces(folder: Path, problems: list[Problem]) -> Iterator[tuple[Path, int, Trace]]:
-    """Each trace under `folder`, with its file and line."""
+def read_traces(root: Path, problems: list[Problem]) -> Iterator[tuple[str, Path, int, Trace]]:
+    """Each line of a dataset, with its top folder, its file and its number."""
     known_inputs: dict[bytes, InputSpec] = {}
-    for path in map(Path, find_files(folder, ".jsonl", problems)):
-        try:
-            for number, line in read_lines(path):
-                try:
-                    yield path, number, _parse_trace(line, known_inputs)
-                except ValueError as error:
-                    problems.append(Problem(path, number, describe(error)))
-        except OSError as error:
-            problems.append(Problem(path, 1, describe(error)))
+    for folder in TRACE_FOLDERS:
+        for path in map(Path, find_files(root / folder, ".jsonl", problems)):
+            with reported(path, problems):
+                for number, line in read_lines(path):
+                    try:
+                        trace = _parse_trace(line, known_inputs)
+                    except ValueError as error:
+                        problems.append(Problem(path, number, describe(error)))
+                        continue
+                    if cause := misfiled(trace, folder):
+                        problems.append(Problem(path, number, cause, loaded=True))
+                    yield folder, path, number, trace
+
+
+@contextmanager
+def reported(path: Path, problems: list[Problem]) -> Iterator[None]:
+    """A file that cannot be read, parsed or written becomes a problem."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        problems.append(Problem(path, 1, describe(error)))
+
+
+def flawed(definitions: Iterable[tuple[Path, Definition]]) -> Iterator[Problem]:
+    for path, definition in definitions:
+        if flaws := definition.flaws:
+            yield Problem(path, 1, "; ".join(flaws), loaded=True)
 
 
 def misfiled(trace: Trace, folder: str) -> str | None:

@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from fib_apply.data import files, limits, runnable
 from fib_apply.data.definition import Definition
-from fib_apply.data.reader import NamedRecords, Problem, collector_paused, misfiled, read_traces
+from fib_apply.data.reader import (
+    NamedRecords,
+    Problem,
+    collector_paused,
+    flawed,
+    misfiled,
+    read_traces,
+)
 from fib_apply.data.recovery import recover_into
 from fib_apply.data.solution import Solution
 from fib_apply.data.trace import Performance, Trace
@@ -153,13 +160,15 @@ class TraceSet:
             self.definitions.setdefault(name, definition)
             return is_new
         with files.locked(self.root):
-            usual = self.root / files.definition_name(definition)
-            if stored := self._definition_files.find(self.definitions_path, name, usual):
+            usual = files.definition_name(definition)
+            if stored := self._definition_files.find(
+                self.definitions_path, name, self.root / usual
+            ):
                 self.definitions.setdefault(name, stored[1])
                 return False
             if self.definitions.get(name, definition) != definition:
                 return False
-            files.write_definition(self.root, definition)
+            files.write_new(self.root, usual, definition)
         self.definitions[name] = definition
         return True
 
@@ -170,10 +179,12 @@ class TraceSet:
             _refuse_other(self.get_solution(solution.name), solution)
         if self.root is not None:
             with files.locked(self.root):
-                usual = self.root / files.solution_name(solution, op_type)
-                stored = self._solution_files.find(self.solutions_path, solution.name, usual)
+                usual = files.solution_name(solution, op_type)
+                stored = self._solution_files.find(
+                    self.solutions_path, solution.name, self.root / usual
+                )
                 if stored is None:
-                    files.write_solution(self.root, solution, op_type)
+                    files.write_new(self.root, usual, solution)
                 elif replace:
                     path = stored[0]  # A link to a file is itself replaced.
                     files.path_inside(self.root, path.parent.relative_to(self.root))
@@ -260,20 +271,13 @@ class TraceSet:
         self._solution_by_name[solution.name] = solution
 
     def _read(self) -> None:
-        problems = self.problems
-        for path, definition in self._definition_files.scan(
-            self.definitions_path, problems
-        ).values():
-            self.definitions[definition.name] = definition
-            if flaws := definition.flaws:
-                problems.append(Problem(path, 1, "; ".join(flaws), loaded=True))
-        for _, solution in self._solution_files.scan(self.solutions_path, problems).values():
+        definitions = self._definition_files.scan(self.definitions_path, self.problems)
+        self.definitions = {name: definition for name, (_, definition) in definitions.items()}
+        self.problems += flawed(definitions.values())
+        for _, solution in self._solution_files.scan(self.solutions_path, self.problems).values():
             self._remember_solution(solution)
-        for folder in files.TRACE_FOLDERS:
-            for path, line, trace in read_traces(self._folder / folder, problems):
-                if cause := misfiled(trace, folder):
-                    problems.append(Problem(path, line, cause, loaded=True))
-                self._remember_trace(trace)
+        for _, _, _, trace in read_traces(self._folder, self.problems):
+            self._remember_trace(trace)
 
     def _remember_trace(self, trace: Trace) -> None:
         groups = self.workloads if trace.is_workload_trace() else self.traces

@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from fib_apply.data import files, limits, packing
+from fib_apply.data import limits, packing
 from fib_apply.data.definition import Definition
 from fib_apply.data.reader import (
     NamedRecords,
     Problem,
     collector_paused,
     find_files,
-    misfiled,
+    flawed,
     read_traces,
 )
 from fib_apply.data.runnable import why_not_runnable
@@ -30,22 +30,17 @@ class Validation:
         self._solutions = NamedRecords(Solution).scan(root / "solutions", self.errors)
         self.counts = {"definitions": len(definitions), "solutions": len(self._solutions)}
         self.counts |= {"workloads": 0, "runnable": 0, "traces": 0}
-        for path, definition in definitions.values():
-            if flaws := definition.flaws:
-                self.errors.append(Problem(path, 1, "; ".join(flaws), loaded=True))
+        self.errors += flawed(definitions.values())
         for path, solution in self._solutions.values():
             if fault := self._fault_of(solution):
                 self.errors.append(Problem(path, 1, fault, loaded=True))
         for folder in ("counts", "blob"):
             find_files(root / folder, ".json", self.errors)  # for their broken links
         with collector_paused():
-            for folder in files.TRACE_FOLDERS:
-                for path, line, trace in read_traces(root / folder, self.errors):
-                    if cause := misfiled(trace, folder):
-                        self.errors.append(Problem(path, line, cause, loaded=True))
-                    for kind, cause in self._doubts(trace, folder):
-                        problem = Problem(path, line, cause, loaded=True)
-                        self._alike.setdefault((path, kind), []).append(problem)
+            for folder, path, line, trace in read_traces(root, self.errors):
+                for kind, cause in self._doubts(trace, folder):
+                    problem = Problem(path, line, cause, loaded=True)
+                    self._alike.setdefault((path, kind), []).append(problem)
 
     @property
     def warnings(self) -> list[Problem]:

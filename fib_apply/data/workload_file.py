@@ -1,4 +1,4 @@
-"""What a file of workloads holds, as other processes add to it, and whether it may hold more."""
+"""What a file of workloads holds, as other processes add to it."""
 
 import codecs
 import contextlib
@@ -9,18 +9,17 @@ from pathlib import Path
 import orjson
 
 from fib_apply.data import files, limits
-from fib_apply.data.caps import Caps
 
 
 class WorkloadFile:
     """Its user holds the dataset's lock."""
 
+    blob_bytes: int  # as of the last `uuids`
     _offset: int  # the end of the last whole line that was read
     _last_line: bytes
 
-    def __init__(self, root: Path, path: Path, caps: Caps) -> None:
+    def __init__(self, root: Path, path: Path) -> None:
         self.path, self._root = path, root
-        self._caps = caps
         self._forget()
 
     def uuids(self) -> Set[str]:
@@ -40,12 +39,8 @@ class WorkloadFile:
             self._forget()
         return self._uuids
 
-    def admits(self, size: int) -> bool:
-        """Whether one more workload with such a blob is within the caps, as of the last `uuids`."""
-        return self._caps.admit(size, len(self._uuids), self._blob_bytes)
-
     def _forget(self) -> None:
-        self._offset = self._blob_bytes = 0
+        self._offset = self.blob_bytes = 0
         self._last_line = b""
         self._uuids: set[str] = set()
 
@@ -56,4 +51,4 @@ class WorkloadFile:
             if workload["uuid"] not in self._uuids:
                 self._uuids.add(workload["uuid"])
                 for blob in {spec.get("path") for spec in workload["inputs"].values()} - {None}:
-                    self._blob_bytes += os.path.getsize(files.blob_path(self._root, blob))
+                    self.blob_bytes += os.path.getsize(files.blob_path(self._root, blob))

@@ -7,7 +7,6 @@ from typing import Any
 import orjson
 
 from fib_apply.data import files
-from fib_apply.data.caps import Caps
 from fib_apply.data.counts import counts_path, read_counts
 from fib_apply.data.definition import Definition, same_interface
 from fib_apply.data.dialects import parse
@@ -19,20 +18,21 @@ from fib_apply.data.workload_file import WorkloadFile
 
 class Writer:
     def __init__(self, dataset: Any, meanwhile: Callable[[float], None] | None = None) -> None:
-        """`dataset` is a `TraceSet`, which itself uses this class as it loads."""
-        """`dataset` need not have been read. It gains the definitions that are used."""
-        assert dataset.root is not None
+        """`dataset` is a `TraceSet`, which itself uses this class as it loads.
+
+        It need not have been read. It gains the definitions that are used.
+        """
         self._root, self._dataset, self._meanwhile = dataset.root, dataset, meanwhile
         self._places: dict[Subject, tuple[Definition, WorkloadFile]] = {}
 
     def add(self, note: Note) -> bool:
         """Whether the dataset now has the workload. A cap may forbid it."""
-        uuid = note.workload["uuid"]
+        uuid, caps = note.workload["uuid"], note.subject.caps
         with files.locked(self._root, self._meanwhile):
             definition, workloads = self._place_of(note.subject)
-            if uuid in workloads.uuids():
+            if uuid in (known := workloads.uuids()):
                 return True
-            if not workloads.admits(note.size):
+            if not caps.admit(definition.name, note.size, len(known), workloads.blob_bytes):
                 return False
             inputs = {**note.workload["inputs"]}
             if note.keys:
@@ -70,10 +70,7 @@ class Writer:
             definition = self._ensure_definition(subject)
             name = definition.name
             path = files.record_path(self._root, "workloads", definition.op_type, name, ".jsonl")
-            self._places[subject] = (
-                definition,
-                WorkloadFile(self._root, path, Caps(name, subject.caps)),
-            )
+            self._places[subject] = definition, WorkloadFile(self._root, path)
         return self._places[subject]
 
     def _ensure_definition(self, subject: Subject) -> Definition:

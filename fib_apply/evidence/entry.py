@@ -30,7 +30,7 @@ class Entry:
     def __init__(
         self, definition: Definition, candidate: Candidate, findings: Sequence[Finding]
     ) -> None:
-        self._definition, self.candidate, self.first = definition, candidate, findings[0].evidence
+        self.definition, self.candidate, self.first = definition, candidate, findings[0].evidence
         self.left_out = ""  # why a ban or the settings bar it, if they do
         # A graph may be replayed with other indices, and so with any smaller problem.
         self._indexed = any(is_index(name, spec) for name, spec in definition.inputs.items())
@@ -54,7 +54,7 @@ class Entry:
         """For calls with inputs of these shapes. Without `wait`, it may raise `Building`."""
         if self.candidate.solution:
             self.candidate.require_reach(inputs)
-            fields = {**self._definition.model_dump(), "fib_apply": {"op": self.first.op}}
+            fields = {**self.definition.model_dump(), "fib_apply": {"op": self.first.op}}
             overwritten = {name for each in self.everything for name in each.overwrites}
             return builders.copying(self.candidate.function(fields, wait), fields, overwritten)
         from fib_apply.candidates.by_name import function_of  # which imports Triton

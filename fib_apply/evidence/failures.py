@@ -161,9 +161,7 @@ class Bans:
 
 
 def write_ban(dataset: Path, ban: Ban) -> Path:
-    path = files.path_inside(dataset, Path(BANS, f"{files.safe_name(ban.solution)}.json"))
-    files.write_atomic(path := files.unused(path), files.dump(ban, indent=2))
-    return path
+    return files.write_new(dataset, Path(BANS, f"{files.safe_name(ban.solution)}.json"), ban)
 
 
 def _read_ban(path: Path) -> Ban:

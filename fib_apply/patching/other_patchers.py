@@ -18,7 +18,7 @@ def patcher_of(function: object) -> str | None:
     return BENCH if module.startswith("flashinfer_bench.") else None
 
 
-def warn(patcher: str, target: str, consequence: str) -> None:
+def warn_of_patcher(patcher: str, target: str, consequence: str) -> None:
     advice = " Both obey the same FIB_ variables: import only one." if patcher == BENCH else ""
     warn_once(
         f"{patcher} has patched {target}, so {consequence}. The same goes for any other function "

@@ -14,7 +14,12 @@ from fib_apply.adapters.hosts import Host
 from fib_apply.dispatch import active
 from fib_apply.dispatch.site import Site
 from fib_apply.log import logger, summarise, warn_once
-from fib_apply.patching import other_patchers
+from fib_apply.patching.other_patchers import (
+    BENCH,
+    after_bench_patches,
+    patcher_of,
+    warn_of_patcher,
+)
 
 
 class Patch(NamedTuple):
@@ -23,15 +28,15 @@ class Patch(NamedTuple):
     wrapper: Callable[..., Any]
 
 
+_PARTIALS = (functools.partial, functools.partialmethod)
 _patches: list[Patch] = []
 # `run_return_lse` and its like hold the original inside a partial, so they are replaced whole.
 _partials: list[tuple[Any, Any]] = []
 
 
 def patch(host: Host) -> None:
-    own = [each for each in adapters().values() if each.host is host]
     if not any(site.adapter.host is host for site in active.sites):
-        _patch(own)
+        _patch([each for each in adapters().values() if each.host is host])
 
 
 def modules_of(host: Host) -> list[str]:
@@ -43,7 +48,7 @@ def patch_module(name: str) -> None:
     """Of a lazy host. A module that has been executed anew has new functions."""
     wrappers = [site.wrapper for site in active.sites]
     own = (each for each in adapters().values() if each.module == name)
-    _patch([each for each in own if (_find([each.target]) or [None, None])[1] not in wrappers])
+    _patch([each for each in own if _function_at(each.target) not in wrappers])
 
 
 def _patch(chosen: Sequence[Adapter]) -> None:
@@ -58,14 +63,11 @@ def _patch(chosen: Sequence[Adapter]) -> None:
             )
     for owner, original, wrapper in _patches:
         for value in vars(owner).values():
-            if (
-                type(value) in (functools.partial, functools.partialmethod)
-                and value.func is original
-            ):
+            if type(value) in _PARTIALS and value.func is original:
                 _partials.append((value, type(value)(wrapper, *value.args, **value.keywords)))
     _replace([(each.original, each.wrapper) for each in _patches] + _partials)
     active.refresh()
-    other_patchers.after_bench_patches(_warn_of_overlaps)
+    after_bench_patches(_warn_of_overlaps)
 
 
 def restore() -> None:
@@ -81,12 +83,8 @@ def restore() -> None:
 
 def _warn_of_overlaps() -> None:
     for target in (site.adapter.target for site in active.sites):
-        if (found := _find([target])) and other_patchers.patcher_of(
-            found[1]
-        ) == other_patchers.BENCH:
-            other_patchers.warn(
-                other_patchers.BENCH, target, "fib_apply sees only the calls that it passes on"
-            )
+        if patcher_of(_function_at(target)) == BENCH:
+            warn_of_patcher(BENCH, target, "fib_apply sees only the calls that it passes on")
 
 
 def _prepare(adapter: Adapter) -> list[Patch]:
@@ -96,8 +94,8 @@ def _prepare(adapter: Adapter) -> list[Patch]:
         logger.info("fib_apply: this %s has no %s", adapter.host.name, adapter.target)
         return []
     owner, original = found
-    if patcher := other_patchers.patcher_of(original):
-        other_patchers.warn(patcher, adapter.target, "it is left alone")
+    if patcher := patcher_of(original):
+        warn_of_patcher(patcher, adapter.target, "it is left alone")
         return []
     site = Site(adapter, original)
     patches = [Patch(owner, original, site.wrapper)]
@@ -117,6 +115,10 @@ def _find(targets: Sequence[str]) -> tuple[Any, Callable[..., Any]] | None:
             continue
         return owner, original
     return None
+
+
+def _function_at(target: str) -> object:
+    return found[1] if (found := _find([target])) else None
 
 
 def _replace(pairs: Sequence[tuple[Any, Any]]) -> None:

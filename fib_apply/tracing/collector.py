@@ -11,7 +11,8 @@ import torch
 
 from fib_apply import hardware
 from fib_apply.builders import inside_solution
-from fib_apply.data import Definition, caps
+from fib_apply.data import Definition
+from fib_apply.data.caps import Caps
 from fib_apply.data.definition import torch_dtype
 from fib_apply.data.journal import Subject
 from fib_apply.data.runnable import is_index
@@ -40,8 +41,7 @@ class Collector:
         self._definition, self._selection = definition, selection
         self._by_key: dict[Hashable, Tally] = {}
         self._by_size: dict[bytes, Tally] = {}
-        self._subject = Subject(definition.model_dump_json(), "", caps.read())
-        self._caps = caps.Caps(selection.name, self._subject.caps)
+        self._subject = Subject(definition.model_dump_json(), "", Caps.read())
         self._submitted = self._submitted_bytes = 0
 
     def collect(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -92,8 +92,8 @@ class Collector:
             return False
         # A config may keep every call, and calls outrun the writer: queue none it would refuse.
         if selection.config and selection.is_built_in:
-            size = sum(tensor.nbytes for tensor in saved.values())
-            if not self._caps.admit(size, self._submitted, self._submitted_bytes):
+            caps, size = self._subject.caps, sum(tensor.nbytes for tensor in saved.values())
+            if not caps.admit(selection.name, size, self._submitted, self._submitted_bytes):
                 return False
             self._submitted += 1
             self._submitted_bytes += size

@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fib_apply.adapters.base import Call, Snapshot
+from fib_apply.data.caps import Caps
 from fib_apply.data.journal import MOST_BLOB_BYTES, Note, Subject
 from fib_apply.ops.base import Op
 from fib_apply.torch_internals import DisableTorchFunction
@@ -56,7 +57,7 @@ class TracedCall:
         return Note(self.subject, workload, [*tensors], size, blob() if tensors else b"")
 
 
-def adapted(call: Call, snapshot: Snapshot, saved: Named, caps: tuple[int, int]) -> TracedCall:
+def adapted(call: Call, snapshot: Snapshot, saved: Named, caps: Caps) -> TracedCall:
     """The snapshot's index tensors must have reached the host."""
     op, (text, other_name, names) = call.op, _definition(call.op)
     case = op.case(snapshot.axes, {**snapshot.indices, **snapshot.scalars})

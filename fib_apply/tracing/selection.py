@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +23,7 @@ _order = itertools.count()
 
 @dataclass
 class _Entry(WorkloadEntry):
-    queue: Callable[[WorkloadEntry], None] | None = None
+    queue: Callable[[WorkloadEntry], None] = field(kw_only=True)
 
 
 class Selection:
@@ -68,6 +68,6 @@ class Selection:
 
 def keep(entry: WorkloadEntry) -> None:
     """Queue an entry that a policy has given back."""
-    if not isinstance(entry, _Entry) or not entry.queue:
+    if not isinstance(entry, _Entry):
         raise TypeError("a filter policy must return entries that it was given")
     entry.queue(entry)

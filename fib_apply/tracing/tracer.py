@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from fib_apply import hardware, settings, usage
 from fib_apply.adapters.base import Adapter, Call, Tensors
-from fib_apply.data import TraceSet, caps
+from fib_apply.data import TraceSet
+from fib_apply.data.caps import Caps
 from fib_apply.data.journal import Note
 from fib_apply.data.trace_set import recover
 from fib_apply.dispatch.route import Route
@@ -53,23 +54,20 @@ def _release_lock() -> None:
         _computing.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _computing.acquire(timeout=PATIENCE_SECONDS),
-        after_in_parent=_release_lock,
-        after_in_child=_renew_lock,
-    )
+os.register_at_fork(
+    before=lambda: _computing.acquire(timeout=PATIENCE_SECONDS),
+    after_in_parent=_release_lock,
+    after_in_child=_renew_lock,
+)
 
 
 class Tracer:
-    def __init__(
-        self, dataset: TraceSet | Path, configs: "TracingConfigRegistry | None" = None
-    ) -> None:
+    def __init__(self, dataset: TraceSet | Path, configs: "TracingConfigRegistry | None") -> None:
         self.pid = os.getpid()
         self._reader = EvidenceReader.of(dataset)
         loaded = dataset if isinstance(dataset, TraceSet) else TraceSet(dataset)
         assert loaded.root is not None
-        self._root, self._configs, self._caps = loaded.root, configs, caps.read()
+        self._root, self._configs, self._caps = loaded.root, configs, Caps.read()
         self._backlog = Backlog(loaded, self._while_locked_out)
         self._selections: dict[str, Selection] = {}
         self._collectors: dict[str, Collector | None] = {}
