@@ -1,27 +1,10 @@
 """FIB_LOG_LEVEL, and the table at exit."""
 
-import logging
 import re
 
 import pytest
 
-from fib_apply import settings
 from tests.records import marked, measured, store
-
-
-@pytest.mark.parametrize(
-    ("text", "level"), [("", None), ("info", logging.INFO), (" Debug\r", logging.DEBUG)]
-)
-def test_a_level_ignores_case_and_spaces(monkeypatch, caplog, text, level):
-    monkeypatch.setenv("FIB_LOG_LEVEL", text)
-    assert settings.log_level() == level
-    assert not caplog.messages
-
-
-def test_an_unknown_level_is_ignored_and_says_so(monkeypatch, caplog):
-    monkeypatch.setenv("FIB_LOG_LEVEL", "loud")
-    assert settings.log_level() is None
-    assert "FIB_LOG_LEVEL='loud'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The environment variables."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -11,38 +12,43 @@ from fib_apply.data.patterns import warn_of_idle_patterns
 from tests.conftest import CHECKOUT
 from tests.data import samples
 
+APPLY, MARGIN, LEVEL = "FIB_ENABLE_APPLY", "FIB_MIN_SPEEDUP", "FIB_LOG_LEVEL"
+READERS = {
+    APPLY: lambda: settings.toggle(APPLY),
+    MARGIN: settings.min_speedup,
+    LEVEL: settings.log_level,
+}
+
 
 @pytest.mark.parametrize(
-    ("text", "on"),
-    [(text, True) for text in ("1", "true", "TRUE", "Yes", "on", " 1\r")]
-    + [(text, False) for text in ("", "0", "False", "NO", "off", " ")],
+    ("name", "texts", "value"),
+    [
+        (APPLY, ["1", "true", "TRUE", "Yes", "on", " 1\r"], True),
+        (APPLY, ["", "0", "False", "NO", "off", " "], False),
+        (MARGIN, [""], 1.02),
+        (MARGIN, ["0"], 0),
+        (MARGIN, ["1.5", " 1.5\r"], 1.5),
+        (LEVEL, [""], None),
+        (LEVEL, ["info"], logging.INFO),
+        (LEVEL, [" Debug\r"], logging.DEBUG),
+    ],
 )
-def test_a_toggle_ignores_case_and_spaces(monkeypatch, caplog, text, on):
-    monkeypatch.setenv("FIB_ENABLE_APPLY", text)
-    assert settings.toggle("FIB_ENABLE_APPLY") is on
-    assert not caplog.messages
+def test_a_value_ignores_case_and_spaces(monkeypatch, caplog, name, texts, value):
+    for text in texts:
+        monkeypatch.setenv(name, text)
+        assert READERS[name]() == value and not caplog.messages, text
 
 
-def test_an_unclear_toggle_is_off_and_says_so_once(monkeypatch, caplog):
-    monkeypatch.setenv("FIB_ENABLE_APPLY", "maybe")
-    assert [settings.toggle("FIB_ENABLE_APPLY") for _ in range(2)] == [False, False]
+@pytest.mark.parametrize(
+    ("name", "text", "default"),
+    [(APPLY, "maybe", False), (LEVEL, "loud", None)]
+    + [(MARGIN, text, 1.02) for text in ("5%", "1,05", "-1", "nan")],
+)
+def test_an_unclear_value_is_the_default_and_says_so_once(monkeypatch, caplog, name, text, default):
+    monkeypatch.setenv(name, text)
+    assert [READERS[name]() for _ in range(2)] == [default, default]
     (message,) = caplog.messages
-    assert "FIB_ENABLE_APPLY='maybe'" in message
-
-
-@pytest.mark.parametrize(("text", "margin"), [("", 1.02), ("0", 0), ("1.5", 1.5), (" 2\r", 2)])
-def test_the_margin(monkeypatch, caplog, text, margin):
-    monkeypatch.setenv("FIB_MIN_SPEEDUP", text)
-    assert settings.min_speedup() == margin
-    assert not caplog.messages
-
-
-@pytest.mark.parametrize("text", ["5%", "1,05", "-1", "nan"])
-def test_an_unclear_margin_is_the_default_and_never_zero(monkeypatch, caplog, text):
-    monkeypatch.setenv("FIB_MIN_SPEEDUP", text)
-    assert settings.min_speedup() == 1.02
-    (message,) = caplog.messages
-    assert f"FIB_MIN_SPEEDUP={text!r}" in message
+    assert f"{name}={text!r}" in message
 
 
 def test_the_default_folders_are_those_of_flashinfer_bench(monkeypatch, tmp_path):

@@ -23,7 +23,6 @@ from fib_apply.dispatch.site import MOST_ROUTES
 from fib_apply.errors import Declined
 from fib_apply.evidence import absence
 from fib_apply.evidence.config import ApplyConfig, ApplyConfigRegistry
-from fib_apply.evidence.currency import digest_of
 from fib_apply.evidence.definitions import find_definition
 from fib_apply.evidence.entry import Entry
 from fib_apply.evidence.failures import fallback_baseline, switched_off
@@ -226,16 +225,13 @@ class Dispatcher:
     ) -> Ranking:
         gpu = hardware.identify(device)
         if gpu.model not in self._rankings:
-            itself = self._reader.root == settings.SHIPPED_DATASET
-            shipped = None if itself else EvidenceReader.of(settings.SHIPPED_DATASET)
-            ranking = Ranking(definition, self._reader, gpu.model, config, shipped)
+            readers = self._reader.with_shipped()
+            ranking = Ranking(definition, self._reader, gpu.model, config, *readers[1:])
             self._rankings[gpu.model] = ranking
             for entry in ranking.entries:
                 self._reader.bans.remind(entry.candidate.name)
             if not ranking.entries:
-                readers = [self._reader, *filter(None, [shipped])]
-                digest = functools.partial(digest_of, find=self._reader.solution)
-                absence.warn(readers, digest, gpu, self._name, self._name)
+                absence.warn(readers, gpu, self._name, self._name, None)
             winners = config.ahead(ranking.winners(self._margin))
             build_ahead(winners, values[: self._inputs], device)
         return self._rankings[gpu.model]

@@ -1,21 +1,21 @@
 """Why no evidence holds for a call. Each cause has another remedy, so each is logged by itself."""
 
 import contextlib
+import functools
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fib_apply import settings
 from fib_apply.adapters.base import Form
-from fib_apply.evidence.currency import UNCHECKED, why_changed
+from fib_apply.evidence.currency import UNCHECKED, digest_of, why_changed
 from fib_apply.evidence.reader import EvidenceReader
 from fib_apply.hardware import Gpu
 from fib_apply.log import printable, warn_once
 
 Subject = str | Mapping[str, Any]  # a definition's name for `apply`, or else an op's constants
-Digest = Callable[[str], str | None]
 _TRACE = f"Trace the application with {settings.TRACING}=1, then"
 _MOUNT = f"Check its path and its mount. If it is new, trace with {settings.TRACING}=1, then"
 _AGAIN = "Go back to what was measured, or measure again"
@@ -28,17 +28,12 @@ class Cause(NamedTuple):
 
 
 def warn(
-    readers: Sequence[EvidenceReader],
-    digest: Digest,
-    gpu: Gpu,
-    name: str,
-    subject: Subject,
-    form: Form | None = None,
+    readers: Sequence[EvidenceReader], gpu: Gpu, name: str, subject: Subject, form: Form | None
 ) -> None:
     """The user's dataset is the first of `readers`. A call of `apply` has no `form`."""
     cause = Cause("unmeasured", "it has not been measured")
     with contextlib.suppress(OSError):  # reading the evidence has reported that
-        cause = next(_causes(readers, digest, gpu.model, subject, form), cause)
+        cause = next(_causes(readers, gpu.model, subject, form), cause)
     root = shlex.quote(str(readers[0].root or "DATASET"))
     warn_once(
         printable(
@@ -63,15 +58,12 @@ def why_unmounted(root: Path | None) -> str:
 
 
 def _causes(
-    readers: Sequence[EvidenceReader],
-    digest: Digest,
-    gpu_model: str,
-    subject: Subject,
-    form: Form | None,
+    readers: Sequence[EvidenceReader], gpu_model: str, subject: Subject, form: Form | None
 ) -> Iterator[Cause]:
     """The most telling first."""
     if why := why_unmounted(readers[0].root):
         yield Cause("unmounted", why, _MOUNT)
+    digest = functools.cache(lambda name: digest_of(name, readers[0].solution))
     for reader in readers:
         whose = "the shipped" if reader.root == settings.SHIPPED_DATASET else "the dataset's"
         found = [*reader.measured(gpu_model, subject)]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from fib_apply import ops, settings
+from fib_apply import ops
 from fib_apply.data import Definition
 from fib_apply.evidence.reader import EvidenceReader
 from fib_apply.evidence.records import UNREADABLE, definition_digest
@@ -15,7 +15,7 @@ from fib_apply.ops.naming import op_named
 
 def find_definition(reader: EvidenceReader, name: str) -> Definition | None:
     """The dataset's, or else the shipped one, or else that of an op with this name."""
-    for each in (reader, EvidenceReader.of(settings.SHIPPED_DATASET)):
+    for each in reader.with_shipped():
         if found := each.definition(name):
             return found
     op = op_named(name)

@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from fib_apply import settings
 from fib_apply.data import Definition, Solution, TraceSet, load_json_file
 from fib_apply.data.reader import NamedT, collector_paused
 from fib_apply.evidence import index, records
@@ -27,6 +28,12 @@ class EvidenceReader(ABC):
     @staticmethod
     def of(dataset: TraceSet | Path) -> "EvidenceReader":
         return _InMemory(dataset) if isinstance(dataset, TraceSet) else _InFolder(dataset)
+
+    def with_shipped(self, shipped: "EvidenceReader | None" = None) -> list["EvidenceReader"]:
+        """Itself, and then the shipped dataset if it is another."""
+        if self.root == settings.SHIPPED_DATASET:
+            return [self]
+        return [self, shipped or _InFolder(settings.SHIPPED_DATASET)]
 
     @collector_paused()
     def findings(self, gpu_model: str, subject: str | Mapping[str, Any]) -> list[Finding]:

@@ -51,9 +51,7 @@ class Table:
         """With `may_draw`, its lineups hold samplers whatever the settings say."""
         self._may_draw = may_draw
         self._own = dataset if isinstance(dataset, EvidenceReader) else EvidenceReader.of(dataset)
-        self._readers = [self._own]
-        if self._own.root != settings.SHIPPED_DATASET:
-            self._readers.append(shipped or EvidenceReader.of(settings.SHIPPED_DATASET))
+        self._readers = self._own.with_shipped(shipped)
         self.margin, self._configs = margin, configs or get_default_registry()
         self.failures, self._failed = failures or Failures(self._own.root), len(failed_here)
         self._findings = functools.lru_cache(MOST_LINEUPS)(self._read_findings)
@@ -90,7 +88,7 @@ class Table:
                 self._own.bans.remind(each.name)
         if not sweeps and len(self._missed) < MOST_MISSED and (call.op, form) not in self._missed:
             self._missed.add((call.op, form))
-            absence.warn(self._readers, self.digest, gpu, call.op.name, call.op.constants, form)
+            absence.warn(self._readers, gpu, call.op.name, call.op.constants, form)
         if sweeps and self._unmounted:
             warn_once(f"{self._unmounted}, so only the shipped evidence counts, and no ban does.")
         choice = Choice(*map(ranges.fastest, weigh_modes(sweeps, call.size, self.margin)))

@@ -4,14 +4,13 @@ import json
 import shutil
 from collections import Counter
 from itertools import chain
-from pathlib import Path
 
 import pytest
 
 from fib_apply.data import Definition, Trace, TraceSet, load_json_file, load_jsonl_file
 from fib_apply.data.files import dump
+from tests.conftest import CORPUS
 
-CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
 ODD = CORPUS / "odd"
 pytestmark = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus is absent")
 
@@ -21,18 +20,24 @@ def public():
     return TraceSet.from_path(CORPUS / "public")
 
 
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory):
+    """All the odd files as one dataset."""
+    root = tmp_path_factory.mktemp("odd")
+    folders = {"fi": "definitions", "def": "definitions", "wl": "workloads", "trace": "traces"}
+    for path in ODD.iterdir():
+        folder = root / folders[path.name.partition("_")[0]]
+        folder.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / path.name)
+    return TraceSet.from_path(root)
+
+
 def everything(groups):
     return list(chain(*groups.values()))
 
 
 def odd_definition(stem):
     return load_json_file(Definition, ODD / f"{stem}.json")
-
-
-def dataset_with(root, folder, file_name):
-    (root / folder).mkdir()
-    shutil.copyfile(ODD / file_name, root / folder / file_name)
-    return TraceSet.from_path(root)
 
 
 def test_public_loads_whole(public):
@@ -57,19 +62,12 @@ def test_public_workloads_run_unless_their_blobs_are_absent(public):
     assert sum(reason.endswith("is absent") for reason in reasons if reason) == 220
 
 
-def test_no_odd_file_stops_the_others(tmp_path):
-    for path in ODD.iterdir():
-        folder = {"fi": "definitions", "def": "definitions", "wl": "workloads", "trace": "traces"}[
-            path.name.partition("_")[0]
-        ]
-        (tmp_path / folder).mkdir(exist_ok=True)
-        shutil.copyfile(path, tmp_path / folder / path.name)
-    dataset = TraceSet.from_path(tmp_path)
-    assert len(dataset.definitions) == 12
-    assert len(everything(dataset.traces)) == 87  # Without the one in a .json file.
-    skipped = {problem.file.name for problem in dataset.problems if not problem.loaded}
-    assert skipped == {"wl_bare_records.jsonl"}
-    reported = {problem.file.name for problem in dataset.problems if problem.loaded}
+def test_no_odd_file_stops_the_others(odd):
+    assert len(odd.definitions) == 12
+    assert len(everything(odd.traces)) == 87  # Without the one in a .json file.
+    skipped = {(each.file.name, each.cause) for each in odd.problems if not each.loaded}
+    assert skipped == {("wl_bare_records.jsonl", "no definition is named")}
+    reported = {problem.file.name for problem in odd.problems if problem.loaded}
     assert reported == {path.name for path in ODD.glob("fi_*")}
 
 
@@ -98,11 +96,10 @@ def test_const_axis_without_value():
     assert "page_size" not in definition.var_axes
 
 
-def test_undeclared_axes(tmp_path):
-    dataset = dataset_with(tmp_path, "definitions", "fi_gemm_fp8_N1536_K7168.json")
-    assert "undeclared axis 'block_size'" in dataset.problems[0].cause
+def test_undeclared_axes(odd):
+    assert any("undeclared axis 'block_size'" in problem.cause for problem in odd.problems)
     with pytest.raises(ValueError, match="K_div_block_size"):
-        dataset.definitions["gemm_fp8_N1536_K7168"].get_input_shapes({"M": 1})
+        odd.definitions["gemm_fp8_N1536_K7168"].get_input_shapes({"M": 1})
 
 
 def test_no_reference():
@@ -114,9 +111,8 @@ def test_no_reference():
 def test_definitions_that_are_odd_but_valid():
     assert odd_definition("def_optional_input").inputs["state"].optional is True
     assert list(odd_definition("def_argument_order").inputs)[-1] == "routing_bias"
-    assert odd_definition("def_last_page_len_axis").inputs["kv_last_page_len"].shape == [
-        "len_indptr"
-    ]
+    last_page_len = odd_definition("def_last_page_len_axis").inputs["kv_last_page_len"]
+    assert last_page_len.shape == ["len_indptr"]
     top_k = odd_definition("def_axis_and_input_k")
     assert (top_k.const_axes["k"], top_k.inputs["k"].shape) == (4, None)
     assert odd_definition("def_old_type_key").op_type == "gemm"
@@ -140,25 +136,15 @@ def test_a_derived_uuid_is_stable():
     assert first.workload.uuid == again.workload.uuid != other.workload.uuid
 
 
-def test_random_indices(tmp_path, public):
-    dataset = dataset_with(tmp_path, "workloads", "wl_random_indices.jsonl")
-    assert (dataset.problems, dataset.traces) == ([], {})
-    workload = everything(dataset.workloads)[0].workload
+def test_random_indices(public):
+    trace, *_ = load_jsonl_file(Trace, ODD / "wl_random_indices.jsonl")
     ragged = next(name for name in public.definitions if name.startswith("mla_ragged"))
-    assert "qo_indptr is random" in public.why_not_runnable(ragged, workload)
+    assert trace.is_workload_trace()
+    assert "qo_indptr is random" in public.why_not_runnable(ragged, trace.workload)
 
 
-def test_no_final_newline(tmp_path):
-    assert (
-        len(everything(dataset_with(tmp_path, "workloads", "wl_no_final_newline.jsonl").workloads))
-        == 1
-    )
-
-
-def test_bare_workloads(tmp_path):
-    dataset = dataset_with(tmp_path, "workloads", "wl_bare_records.jsonl")
-    assert dataset.workloads == {}
-    assert {problem.cause for problem in dataset.problems} == {"no definition is named"}
+def test_no_final_newline():
+    assert len(load_jsonl_file(Trace, ODD / "wl_no_final_newline.jsonl")) == 1
 
 
 def test_old_trace_fields():

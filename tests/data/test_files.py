@@ -1,15 +1,14 @@
 import errno
 import fcntl
-import multiprocessing
 import os
+import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from fib_apply.data.files import append_lines, locked, read_lines, record_path, write_atomic
-
-FORK = multiprocessing.get_context("fork")
+from tests.reliability.processes import FORK, in_child
 
 
 def test_lines_keep_their_numbers(tmp_path):
@@ -33,16 +32,12 @@ def test_a_short_write_leaves_no_torn_line(tmp_path):
     path.write_bytes(b"one\n")
 
     def append_past_a_limit():
-        import resource
-
         resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
         with pytest.raises(OSError):
             append_lines(path, [b"x" * 100])
 
-    child = FORK.Process(target=append_past_a_limit)
-    child.start()
-    child.join()
-    assert (child.exitcode, path.read_bytes()) == (0, b"one\n")
+    in_child(append_past_a_limit)
+    assert path.read_bytes() == b"one\n"
 
 
 def test_an_atomic_write_leaves_one_ordinary_file(tmp_path):

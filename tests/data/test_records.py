@@ -1,9 +1,6 @@
 """Definitions, solutions and traces, one at a time."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,11 +30,8 @@ from tests.data.samples import (
 )
 
 
-def test_importing_needs_no_torch():
-    check = "import sys, fib_apply.data; sys.exit(bool({'torch', 'safetensors'} & {*sys.modules}))"
-    assert (
-        subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[2]).returncode == 0
-    )
+def test_importing_needs_no_torch(python):
+    python("import sys, fib_apply.data; assert not {'torch', 'safetensors'} & {*sys.modules}")
 
 
 def test_shapes_and_axes():

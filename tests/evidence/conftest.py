@@ -1,7 +1,6 @@
 import pytest
 
 from fib_apply import settings
-from fib_apply.evidence import failures
 from tests.evidence.measured import Dataset
 
 
@@ -14,5 +13,4 @@ def shipped(tmp_path, monkeypatch):
 
 @pytest.fixture
 def dataset(flashinfer, dataset_path):
-    yield Dataset(dataset_path)
-    failures.switched_off.clear()
+    return Dataset(dataset_path)

@@ -1,9 +1,14 @@
-"""Writes evidence with chosen timings, in the format that docs/dataset.md describes."""
+"""Writes evidence with chosen timings, in docs/dataset.md's format, and asks what it chooses."""
 
 import json
 
+from fib_apply import ops
+from fib_apply.adapters.base import Call, Form
 from fib_apply.evidence.records import CHECKS, installed_versions
+from fib_apply.evidence.table import Table
+from fib_apply.hardware import CPU_INDEX
 from fib_apply.kernels.launch.catalog import kernels
+from fib_apply.ops.sizes import Size
 from tests.builders.solutions import returning
 
 NORM = {
@@ -15,6 +20,7 @@ DECODE = {
     | {"head_dim": 64, "page_size": 4, "layout": "NHD", "window_left": -1, "soft_cap": 0.0},
     "form": ["batch_decode", [], "cuda-cores"],
 }
+GPU, KERNEL = "cpu-4cu-0gib", "fib_apply.rmsnorm"
 OLD, NEW = "2026-01-01T00:00:00+00:00", "2026-02-01T00:00:00.000001+00:00"
 
 
@@ -43,7 +49,7 @@ class Dataset:
         }
         for size in sizes:
             rows, *lengths = size if isinstance(size, tuple) else (size, 1)
-            evidence = {"version": 1, **NORM, "gpu": "cpu-4cu-0gib", "digest": self.digests[name]}
+            evidence = {"version": 1, **NORM, "gpu": GPU, "digest": self.digests[name]}
             evidence |= {"sweep": OLD, "rows": rows, "length": lengths[0], "longest": lengths[-1]}
             evaluation = {
                 "status": status,
@@ -60,3 +66,19 @@ class Dataset:
         self.file.parent.mkdir(parents=True, exist_ok=True)
         with open(self.file, "a") as file:
             print(line, file=file)
+
+
+def chooser(dataset, margin=1.02, op=NORM["op"], form=NORM["form"]):
+    """A function from a size to its choice. It reads the evidence once."""
+    table, op = Table(dataset.root, margin), ops.from_constants(op)
+    return lambda *size: table.choose(Call(op, Form(*form), Size(*size), CPU_INDEX))
+
+
+def names_in(choice):
+    """The eager choice and the captured one."""
+    return tuple(each and each.name for each in choice)
+
+
+def eager(dataset, *rows, **options):
+    choose = chooser(dataset, **options)
+    return [names_in(choose(each))[0] for each in rows]

@@ -6,8 +6,7 @@ import fib_apply
 from fib_apply import settings
 from fib_apply.apply import ApplyRuntime
 from tests.records import SCALE, marked, measured, ones, store
-from tests.substitution import normal
-from tests.tracing.calls import on_the_cpu_back_end
+from tests.tracing.calls import norms, on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
 
@@ -18,7 +17,7 @@ def logged(flashinfer, caplog):
         caplog.clear()
         with fib_apply.enable_apply():
             for width in widths or [128]:
-                flashinfer.rmsnorm(normal(2, width), normal(width))
+                norms(2, width=width)
         return "\n".join(caplog.messages)
 
     return call

@@ -9,12 +9,11 @@ import pytest
 import fib_apply
 from fib_apply.cli import main
 from fib_apply.evidence.table import Table
-from tests.evidence.test_table import eager
+from tests.evidence.measured import GPU, KERNEL, eager
 from tests.records import SCALE, marked, measured, ones, store
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
-KERNEL = "fib_apply.rmsnorm"
 
 
 @pytest.fixture
@@ -27,29 +26,29 @@ def command(capsys):
 
 
 @pytest.fixture
-def rivals(dataset):
+def two_winners(dataset):
     dataset.measure("best", 2, device=3, host=3)
     dataset.measure("second", 2)
     return dataset
 
 
-def test_the_next_best_serves_until_the_ban_is_lifted(command, rivals, caplog):
+def test_the_next_best_serves_until_the_ban_is_lifted(command, two_winners, caplog):
     said = f"best is banned since {datetime.date.today()}: wrong tokens"
     assert "Restart" in command("ban", "best", "--reason", "wrong tokens")
-    assert eager(rivals, 2) == ["second"] and said in caplog.text
+    assert eager(two_winners, 2) == ["second"] and said in caplog.text
     assert command("ban") == f"{said}\n" and said in command("explain")
     assert "not best: is banned" in command("explain", "any")
     assert json.loads(command("doctor", "--json"))["bans"][0]["reason"] == "wrong tokens"
     assert said in command("ban", "best", "--reason", "another")
     command("ban", "--lift", "best")
-    assert eager(rivals, 2) == ["best"] and command("ban").startswith("No solution is banned")
+    assert eager(two_winners, 2) == ["best"] and command("ban").startswith("No solution is banned")
 
 
-def test_it_outlasts_new_code_and_new_evidence(command, rivals):
+def test_it_outlasts_new_code_and_new_evidence(command, two_winners):
     command("ban", "best")
-    rivals.add(marked(1).model_copy(update={"name": "best"}))
-    rivals.measure("best", 2, device=9, host=9, sweep="2027")
-    assert eager(rivals, 2) == ["second"]
+    two_winners.add(marked(1).model_copy(update={"name": "best"}))
+    two_winners.measure("best", 2, device=9, host=9, sweep="2027")
+    assert eager(two_winners, 2) == ["second"]
 
 
 def test_a_shipped_kernel_is_neither_chosen_nor_built(command, dataset, shipped):
@@ -57,8 +56,8 @@ def test_a_shipped_kernel_is_neither_chosen_nor_built(command, dataset, shipped)
     assert "a dataset that did not exist" in command("ban", KERNEL)
     table = Table(dataset.root, 1.02)
     shutil.copytree(shipped.root / "evidence", dataset.root / "evidence")
-    ((op, form),) = table.foreseen("cpu-4cu-0gib", lambda _: True)
-    assert eager(dataset, 2) == [None] and not table.winners("cpu-4cu-0gib", op, form)
+    ((op, form),) = table.foreseen(GPU, lambda _: True)
+    assert eager(dataset, 2) == [None] and not table.winners(GPU, op, form)
 
 
 def test_a_call_by_name_obeys_it_without_a_fallback_too(command, dataset_path):
@@ -69,13 +68,13 @@ def test_a_call_by_name_obeys_it_without_a_fallback_too(command, dataset_path):
 
 
 @pytest.mark.parametrize("content", ['\ufeff{\r\n"solution": "best"}\r\n\r\n', "{", ""])
-def test_an_edited_or_damaged_file_still_bans(command, rivals, content):
+def test_an_edited_or_damaged_file_still_bans(command, two_winners, content):
     command("ban", "best")
-    (rivals.root / "bans" / "best.json").write_bytes(content.encode())
-    assert eager(rivals, 2) == ["second"]
+    (two_winners.root / "bans" / "best.json").write_bytes(content.encode())
+    assert eager(two_winners, 2) == ["second"]
     assert ("cannot be read" in command("ban")) == ("best" not in content)
     command("ban", "--lift", "best")
-    assert eager(rivals, 2) == ["best"]
+    assert eager(two_winners, 2) == ["best"]
 
 
 def test_odd_names_and_reasons_stay_text_and_inside_the_dataset(command, dataset):
@@ -87,8 +86,8 @@ def test_odd_names_and_reasons_stay_text_and_inside_the_dataset(command, dataset
     assert eager(dataset, 2) == [None] and len([*(dataset.root / "bans").iterdir()]) == 1
 
 
-def test_a_dataset_that_cannot_be_written_gets_the_way_out(rivals, capsys):
-    (rivals.root / "bans").touch()  # which stops even root
+def test_a_dataset_that_cannot_be_written_gets_the_way_out(two_winners, capsys):
+    (two_winners.root / "bans").touch()  # which stops even root
     assert main(["ban", "best"]) == 1
     assert "restart with FIB_EXCLUDE=best" in capsys.readouterr().err
 

@@ -7,7 +7,7 @@ import pytest
 from fib_apply import ApplyConfig, enable_apply
 from fib_apply.evidence.table import Table
 from tests.builders.solutions import returning, solution
-from tests.evidence.measured import NORM
+from tests.evidence.measured import GPU, KERNEL, NORM
 from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
 
 pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("unchecked")]
@@ -55,22 +55,14 @@ def test_the_first_call_builds_the_winners_of_other_sizes(served, dataset, tmp_p
     assert witness.exists() == bool(ratio)
 
 
-def test_imported_traces_are_counted(served, dataset, caplog):
-    trace = json.loads(dataset.file.read_text().splitlines()[0])
-    del trace["evaluation"]["fib_apply"]
-    dataset.append(json.dumps(trace))
-    served(None, 2)
-    assert "1 imported traces" in caplog.text
-
-
 def test_what_is_built_ahead_is_each_sizes_winner_in_either_mode(dataset, shipped):
-    kernel, narrow, wide = "fib_apply.rmsnorm", {"num_warps": 1}, {"num_warps": 4}
-    dataset.measure(kernel, 1, 6, device=3, host=3, config=narrow)
-    dataset.measure(kernel, 6, 16, device=4, host=0.5, config=wide)  # only for graphs
-    dataset.measure(kernel, 1, 16, device=0.5, config={"num_warps": 8})
-    shipped.measure(kernel, 1, op=NORM["op"] | {"hidden_size": 64})  # perhaps another model's
-    table, gpu = Table(dataset.root, 1.02), "cpu-4cu-0gib"
-    ((op, form),) = table.foreseen(gpu, bool)
-    winners = table.winners(gpu, op, form)
+    narrow, wide = {"num_warps": 1}, {"num_warps": 4}
+    dataset.measure(KERNEL, 1, 6, device=3, host=3, config=narrow)
+    dataset.measure(KERNEL, 6, 16, device=4, host=0.5, config=wide)  # only for graphs
+    dataset.measure(KERNEL, 1, 16, device=0.5, config={"num_warps": 8})
+    shipped.measure(KERNEL, 1, op=NORM["op"] | {"hidden_size": 64})  # perhaps another model's
+    table = Table(dataset.root, 1.02)
+    ((op, form),) = table.foreseen(GPU, bool)
+    winners = table.winners(GPU, op, form)
     assert (op.name, [*winners.values()]) == ("rmsnorm_h128", [[1, 2, 4, 6], [6, 8, 16]])
     assert [each.config for each in winners] == [narrow, wide]

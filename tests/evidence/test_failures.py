@@ -12,9 +12,9 @@ from fib_apply.evidence import failures
 from fib_apply.evidence import records as evidence
 from fib_apply.ops.rmsnorm import RMSNorm
 from tests.builders.solutions import NORM, returning, solution
+from tests.data.samples import write
 from tests.dispatch.counting import counted
-from tests.substitution import normal
-from tests.tracing.calls import on_the_cpu_back_end
+from tests.tracing.calls import norms, on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
 SOMETIMES = NORM.format(eps=1e-6).replace("* weight)", "* weight * (1 + (len(x) == 5)))")
@@ -23,7 +23,7 @@ HIT, MISS = {"hits": 1}, {"misses": 1}
 
 
 @pytest.fixture
-def start(flashinfer, dataset):
+def start(dataset):
     """What one call with so many rows counts as, in what is like a new process."""
     dataset.add(solution("sometimes", SOMETIMES))
     dataset.measure("sometimes", 2, 8)
@@ -31,7 +31,7 @@ def start(flashinfer, dataset):
     def call(rows):
         failures.failed_here.clear()
         with fib_apply.enable_apply(), counted() as counts:
-            flashinfer.rmsnorm(normal(rows, 128), normal(128))
+            norms(rows)
         return counts
 
     return call
@@ -41,11 +41,11 @@ def start(flashinfer, dataset):
 def test_a_later_process_does_not_serve_it_and_says_why(start, python):
     assert (start(2), start(5)) == (HIT, DIFFERED)
     program = """
-        import fib_apply, torch
+        import fib_apply
         from fib_apply import cpu_backend
         cpu_backend.install()
-        import flashinfer
-        flashinfer.rmsnorm(torch.ones(2, 128).bfloat16(), torch.ones(128).bfloat16())
+        from tests.tracing.calls import norms
+        norms(2)
         print(fib_apply.stats()["hits"], fib_apply.stats()["misses"])
     """
     later = python(program, FIB_ENABLE_APPLY=1)
@@ -55,8 +55,7 @@ def test_a_later_process_does_not_serve_it_and_says_why(start, python):
 
 @pytest.mark.parametrize("unwritable", ["dataset", "cache/fib_apply"])
 def test_either_folder_is_enough(start, tmp_path, unwritable):
-    (tmp_path / unwritable).mkdir(parents=True, exist_ok=True)
-    (tmp_path / unwritable / failures.FOLDER).touch()  # which stops even root
+    write(tmp_path / unwritable / failures.FOLDER, "")  # which stops even root
     assert (start(5), start(2)) == (DIFFERED, MISS)
 
 
@@ -93,15 +92,17 @@ def test_explain_names_the_failure_and_the_files_that_hold_it(start, dataset, ca
 
 
 def test_a_damaged_record_is_named(start, dataset_path, caplog):
-    (dataset_path / failures.FOLDER).mkdir()
-    (dataset_path / failures.FOLDER / "torn.json").write_text("{")
+    write(dataset_path / failures.FOLDER / "torn.json", "{")
     assert start(2) == HIT and "torn.json is not a record of a failed check" in caplog.text
 
 
 def test_a_function_that_computes_something_else_keeps_its_own_maths(start, dataset):
-    digest = {"definition": evidence.definition_digest(_norm_definition(dataset))}
+    definition = fib_apply.Definition(**RMSNorm("bfloat16", 128, 1e-6).definition())
+    fib_apply.TraceSet(dataset.root).add_definition(definition)
     dataset.add(returning("norm", "torch.nn.functional.rms_norm(x, (128,), weight, 1e-6)"))
-    dataset.measure("norm", 2, 8, device=9, host=9, **digest)
+    dataset.measure(
+        "norm", 2, 8, device=9, host=9, definition=evidence.definition_digest(definition)
+    )
     dataset.file.write_text(dataset.file.read_text().replace('"any"', '"rmsnorm_h128"'))
     x, weight, calls = torch.ones(2, 128).bfloat16(), torch.full((128,), 0.5).bfloat16(), []
 
@@ -120,10 +121,3 @@ def test_a_function_that_computes_something_else_keeps_its_own_maths(start, data
             results = [each(x, weight)[0, 0].item() for each in (plain, gemma, gemma, plain)]
         assert (results, counts, calls) == ([0.5, 1.5, 1.5, 0.5], expected, [0, 1, 1])
         calls.clear()
-
-
-def _norm_definition(dataset):
-
-    definition = fib_apply.Definition(**RMSNorm("bfloat16", 128, 1e-6).definition())
-    fib_apply.TraceSet(dataset.root).add_definition(definition)
-    return definition

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import fib_apply
-from fib_apply import ops
-from fib_apply.adapters.base import Call, Form
+from fib_apply.adapters.base import Form
 from fib_apply.candidates.candidate import Candidate
 from fib_apply.cli import main
 from fib_apply.data import Definition, TraceSet, limits
@@ -19,21 +18,26 @@ from fib_apply.evidence import failures, serving
 from fib_apply.evidence.config import ApplyConfig
 from fib_apply.evidence.ranking import Ranking
 from fib_apply.evidence.reader import EvidenceReader
-from fib_apply.evidence.table import Table
 from fib_apply.ops.sampling import Draw
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
-from tests.builders.solutions import NORM as NORM_SOURCE
-from tests.builders.solutions import solution
-from tests.dispatch.counting import counted
-from tests.evidence.measured import DECODE, NEW, NORM, OLD, Dataset
-from tests.evidence.test_table import eager
+from tests.evidence.measured import (
+    DECODE,
+    GPU,
+    KERNEL,
+    NEW,
+    NORM,
+    OLD,
+    Dataset,
+    chooser,
+    eager,
+    names_in,
+)
 from tests.records import SCALE, imported, marked, measured, store
-from tests.reliability.processes import in_child
-from tests.substitution import normal
+from tests.reliability.processes import give_up_root, in_child
+from tests.reliability.serving import serve, with_a_winner
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
-KERNEL, NOBODY = "fib_apply.rmsnorm", 65534
 
 
 @pytest.fixture
@@ -97,18 +101,16 @@ def test_adapted_calls_get_the_same_choices(freeze, dataset, shipped, seed):
             device, host = (level * draw.uniform(0.7, 1.1) for _ in range(2))
             device = None if draw.random() < 0.01 else device
             where.measure(name, size, device=device, host=host, sweep=sweep, **subject)
-    adapter, flags, backend = subject["form"]
-    op, form = ops.from_constants(subject["op"]), Form(adapter, tuple(flags), backend)
     more = ((UNKNOWN_LENGTH, 1, 4, 16, 32, 64), (16, 64, 512)) if attention else ((1,), (0,))
     sizes = [Size(*each) for each in itertools.product(range(1, 10), *more)]
     sizes = [x for x in sizes if not attention or x.rows * x.length <= x.capacity]
 
-    def choices(root):
-        table = Table(root, 1.02)
-        return [x and x.name for n in sizes for x in table.choose(Call(op, form, n, -1))]
+    def choices(source):
+        choose = chooser(source, **subject)
+        return [name for size in sizes for name in names_in(choose(*size))]
 
-    frozen, chosen = freeze(), choices(dataset.root)
-    assert choices(frozen.root) == chosen and any(chosen) and len(solutions(frozen)) < 10
+    frozen, chosen = freeze(), choices(dataset)
+    assert choices(frozen) == chosen and any(chosen) and len(solutions(frozen)) < 10
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -116,16 +118,16 @@ def test_calls_by_name_get_the_same_choices_on_several_axes(freeze, dataset_path
     fields = SCALE.model_dump()
     fields["axes"]["width"] = {"type": "var"}
     draw, definition = random.Random(seed), Definition.model_validate(fields)
-    rivals, traces = [marked(n) for n in range(12)], []
-    for each in rivals:
+    offered, traces = [marked(n) for n in range(12)], []
+    for each in offered:
         level = draw.uniform(0.5, 3)
         for rows, width in draw.sample([*itertools.product((1, 3, 6), repeat=2)], 5):
             ratio = level * draw.uniform(0.7, 1.1)
             traces.append(measured(each, {"rows": rows, "width": width}, ratio, definition))
-    store(dataset_path, rivals, traces, definition)
+    store(dataset_path, offered, traces, definition)
 
     def choices(root):
-        ranking = Ranking(definition, EvidenceReader.of(root), "cpu-4cu-0gib", ApplyConfig())
+        ranking = Ranking(definition, EvidenceReader.of(root), GPU, ApplyConfig())
         calls = itertools.product(range(1, 8), range(1, 8), (False, True), (0, 1.02))
         entries = (ranking.choose({"rows": n, "width": m}, *rule) for n, m, *rule in calls)
         return [entry and entry.candidate.name for entry in entries]
@@ -196,24 +198,17 @@ def test_evidence_that_cannot_be_read_stops_it(dataset, tmp_path):
     assert not (tmp_path / "output").exists()
 
 
-def test_it_serves_read_only_from_another_place_with_an_empty_cache(
-    freeze, dataset, flashinfer, caplog
-):
-    def serve(root):
-        with fib_apply.enable_apply(root), counted() as counts:
-            flashinfer.rmsnorm(normal(2, 128), normal(128))
-        return counts
-
+def test_it_serves_read_only_from_another_place_with_an_empty_cache(freeze, dataset, caplog):
     def application():
-        serve(dataset.root)  # imports, while the checkout can be reached
+        with fib_apply.enable_apply():
+            serve(2)  # imports, while the checkout can be reached
         shutil.rmtree(dataset.root)
-        if os.geteuid() == 0:  # whom permissions do not stop
-            os.setuid(NOBODY)
+        give_up_root()
         os.environ["FIB_CACHE_PATH"] = str(Path(folder, "cache"))
-        return serve(mounted), caplog.messages
+        with fib_apply.enable_apply(mounted):
+            return serve(2), caplog.messages
 
-    dataset.add(solution("right", NORM_SOURCE.format(eps=1e-6)))
-    dataset.measure("right", 2)
+    with_a_winner(dataset.root)
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o777)
         mounted = Path(shutil.move(freeze().root, Path(folder, "mounted")))

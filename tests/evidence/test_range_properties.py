@@ -5,25 +5,11 @@ import random
 
 import pytest
 
-from fib_apply import ops
-from fib_apply.adapters.base import Call, Form
-from fib_apply.evidence.table import Table
-from fib_apply.hardware import CPU_INDEX
-from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
-from tests.evidence.measured import DECODE, NORM
+from fib_apply.ops.sizes import UNKNOWN_LENGTH
+from tests.evidence.measured import DECODE, NORM, chooser, names_in
 
 SPEEDUPS = (0.5, 0.9, 1.0, 1.3, 1.3, 2.0, 2.0, 3.0)  # none is near the noise or the margin
 SEEDS = range(20)
-
-
-def chooser(dataset, subject):
-    table, op = Table(dataset.root, 1.02), ops.from_constants(subject["op"])
-
-    def names(*size):
-        choice = table.choose(Call(op, Form(*subject["form"]), Size(*size), CPU_INDEX))
-        return [each and each.name for each in choice]
-
-    return names
 
 
 def measure_in_any_order(dataset, draw, clocks, subject):
@@ -45,11 +31,11 @@ def test_a_solution_serves_exactly_between_two_sizes_that_it_wins(dataset, seed)
     measure_in_any_order(dataset, draw, clocks, NORM)
     dataset.measure("wrong", 1, 41, device=9, host=9)
     dataset.measure("wrong", draw.randint(1, 50), device=None)
-    names = chooser(dataset, NORM)
+    choose = chooser(dataset)
     for rows in range(1, 42):
         around = {n: [clocks[n, at] for at in neighbours(ladders[n], rows)] for n in ladders}
         around = {name: ends for name, ends in around.items() if ends}
-        eager, captured = names(rows)
+        eager, captured = names_in(choose(rows))
 
         on_device = {n: e[0][0] * e[1][0] for n, e in around.items() if min(e)[0] > 1}
         assert on_device.get(captured, 0) == pytest.approx(max(on_device.values(), default=0))
@@ -68,15 +54,13 @@ def test_a_graph_never_gets_a_solution_that_loses_at_a_length_it_can_hold(datase
     grid = [size for size in itertools.product(batches, lengths) if draw.random() < 0.9]
     clocks = {("a", size): (0.5 if draw.random() < 0.08 else 2, 2) for size in grid}
     measure_in_any_order(dataset, draw, clocks, DECODE)
-    names = chooser(dataset, DECODE)
+    choose = chooser(dataset, **DECODE)
     for rows, capacity in itertools.product(range(1, 27), (64, 1024, 4096, 1 << 16)):
-        hidden, captured = names(rows, UNKNOWN_LENGTH, capacity)[0], names(rows, 16, capacity)[1]
+        chosen = choose(rows, UNKNOWN_LENGTH, capacity).eager, choose(rows, 16, capacity).captured
         nearest = neighbours({n for n, _ in grid}, rows)
         held = [(n, length) for n, length in grid if n in nearest and n * length <= capacity]
         lost = any(clocks["a", size][0] < 1 for size in held)
         if lost or not nearest or capacity > max(lengths):
-            assert (hidden, captured) == (None, None)
-        elif nearest and all(
-            clocks.get(("a", (n, at))) == (2, 2) for n in nearest for at in lengths
-        ):
-            assert (hidden, captured) == ("a", "a")
+            assert names_in(chosen) == (None, None)
+        elif all(clocks.get(("a", (n, at))) == (2, 2) for n in nearest for at in lengths):
+            assert names_in(chosen) == ("a", "a")

@@ -5,30 +5,14 @@ import shutil
 
 import pytest
 
-from fib_apply import ops
-from fib_apply.adapters.base import Call, Form
 from fib_apply.evidence.records import installed_versions
-from fib_apply.evidence.table import Table
-from fib_apply.hardware import CPU_INDEX
-from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
+from fib_apply.ops.sizes import UNKNOWN_LENGTH
 from tests.builders.solutions import returning
-from tests.evidence.measured import DECODE, NEW, NORM, OLD
-
-KERNEL = "fib_apply.rmsnorm"
-
-
-def choice(dataset, *size, margin=1.02, op=NORM["op"], form=NORM["form"]):
-    call = Call(ops.from_constants(op), Form(*form), Size(*size), CPU_INDEX)
-    return Table(dataset.root, margin).choose(call)
+from tests.evidence.measured import DECODE, KERNEL, NEW, NORM, OLD, chooser, eager, names_in
 
 
 def names(dataset, *size, **options):
-    """The eager choice and the captured one."""
-    return tuple(each and each.name for each in choice(dataset, *size, **options))
-
-
-def eager(dataset, *rows, **options):
-    return [names(dataset, each, **options)[0] for each in rows]
+    return names_in(chooser(dataset, **options)(*size))
 
 
 def test_a_winner_serves_between_its_sizes_and_not_beyond(dataset):
@@ -55,7 +39,7 @@ def test_nor_do_two_sweeps_or_two_configurations(dataset):
     dataset.measure(KERNEL, 32, config={"num_warps": 2})
     dataset.measure(KERNEL, 64, config={"num_warps": 8})
     assert eager(dataset, 4, 8, 16, 32, 48, 64) == ["a", None, "a", KERNEL, None, KERNEL]
-    assert choice(dataset, 64).eager.config == {"num_warps": 8}
+    assert chooser(dataset)(64).eager.config == {"num_warps": 8}
 
 
 def test_the_fastest_is_chosen_for_each_mode(dataset):
@@ -85,7 +69,7 @@ def test_the_fastest_is_chosen_for_each_mode(dataset):
 )
 def test_the_two_clocks(dataset, measured, eagerly, captured):
     dataset.measure("a", 2, **measured)
-    assert tuple(map(bool, choice(dataset, 2))) == (eagerly, captured)
+    assert tuple(map(bool, names(dataset, 2))) == (eagerly, captured)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +78,7 @@ def test_the_two_clocks(dataset, measured, eagerly, captured):
 )
 def test_the_margin(dataset, ratio, margin, chosen):
     dataset.measure("a", 2, device=ratio, host=ratio)
-    assert tuple(map(bool, choice(dataset, 2, margin=margin))) == (chosen, chosen)
+    assert tuple(map(bool, names(dataset, 2, margin=margin))) == (chosen, chosen)
 
 
 def test_a_margin_of_zero_takes_the_best_that_passed_where_it_was_measured(dataset):
@@ -166,7 +150,7 @@ def test_a_failure_voids_one_configuration(dataset):
     dataset.measure(KERNEL, 2, config={"num_warps": 2, "pdl": 0}, device=3, host=3)
     dataset.measure(KERNEL, 2, config={"num_warps": 8})
     dataset.measure(KERNEL, 9, config={"pdl": 0, "num_warps": 2}, device=None, sweep=NEW)
-    assert choice(dataset, 2).eager.config == {"num_warps": 8}
+    assert chooser(dataset)(2).eager.config == {"num_warps": 8}
 
 
 def test_the_users_evidence_overrules_the_shipped_however_old(dataset, shipped):

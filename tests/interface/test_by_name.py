@@ -19,8 +19,8 @@ FNUZ = GqaDecode("bfloat16", 8, 2, 128, 16, "HND", kv_dtype="float8_e4m3fnuz")
 SAMPLES = [sample for kind in ops.kinds().values() for sample in kind.samples()]
 
 
-def default_of(op):
-    kernel = next(each for each in kernels().values() if each.serves(op))
+def default_of(op, kernel=None):
+    kernel = kernel or next(each for each in kernels().values() if each.serves(op))
     config = kernel.space(hardware.identify(hardware.default_index()).arch)[0]
     return Candidate(kernel.name, kernel.digest, config)
 
@@ -41,9 +41,7 @@ def test_a_kernel_that_was_bound_to_one_call_computes_another(name, monkeypatch)
     kernel = kernels()[name]
     served = [each for each in SAMPLES if kernel.serves(each[0])]
     op, case = min(served, key=lambda each: each[1].rows + sum(each[1].lengths))
-    candidate = Candidate(
-        name, kernel.digest, kernel.space(hardware.identify(hardware.default_index()).arch)[0]
-    )
+    candidate = default_of(op, kernel)
     function = by_name.function_of(candidate, op, ordered(op, op.inputs(case, DEVICE)))
     monkeypatch.setattr(kernel.module, "from_inputs", None)
     inputs = op.inputs(case, DEVICE)

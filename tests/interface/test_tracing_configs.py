@@ -1,6 +1,5 @@
 """Tracing through `apply`, and configs and policies for it and for the adapters."""
 
-import json
 import os
 import threading
 import time
@@ -14,16 +13,19 @@ from fib_apply.tracing import PolicyRegistry, get_attention_only_configs, get_fu
 from fib_apply.tracing.collector import MOST_EXACT
 from tests.records import DEVICE, ROWS, SCALE, marked, measured, ones, store
 from tests.substitution import normal
+from tests.tracing.written import batch_sizes, calls_by_size, page_table, workloads
 
 scale = apply("scale_w4")(lambda x, factor: x * factor)
 
 
-def traced(root, name="scale_w4"):
-    return [trace.workload for trace in TraceSet.from_path(root).workloads.get(name, [])]
+def saved_tensors(root, name="scale_w4"):
+    """Of the only workload."""
+    (workload,) = workloads(root)[name]
+    return page_table(root, workload)
 
 
-def sizes(root, name="scale_w4"):
-    return [next(iter(workload.axes.values())) for workload in traced(root, name)]
+def sizes(root):
+    return batch_sizes(root, "scale_w4")
 
 
 def trace_sizes(root, config, *rows):
@@ -55,11 +57,9 @@ def largest_only(monkeypatch):
 def test_by_default_a_size_is_written_once_and_its_calls_are_counted(dataset_path):
     trace_sizes(dataset_path, None, 2, 2, 5)
     trace_sizes(dataset_path, None, 2)
-    two, five = traced(dataset_path)
-    assert (two.axes, five.axes) == ({"rows": 2}, {"rows": 5})
-    assert (two.inputs["x"].type, two.inputs["factor"].value) == ("random", 3)
-    counts = json.loads((dataset_path / "counts/scale/scale_w4.json").read_text())
-    assert (counts[two.uuid]["calls"], counts[five.uuid]["calls"]) == (3, 1)
+    assert calls_by_size(dataset_path, "scale_w4") == {2: 3, 5: 1}
+    inputs = workloads(dataset_path)["scale_w4"][0]["inputs"]
+    assert inputs == {"x": {"type": "random"}, "factor": {"type": "scalar", "value": 3}}
 
 
 def test_ever_new_sizes_do_not_grow_the_dataset_without_bound(dataset_path):
@@ -80,10 +80,9 @@ def test_index_tensors_are_saved_so_that_the_workload_runs(dataset_path):
     indices = torch.tensor([2, 0], device=DEVICE)
     with enable_tracing():
         apply("gather", args=(ones(3), indices), fallback=lambda x, i: i.zero_())
-    dataset, (workload,) = TraceSet.from_path(), traced(dataset_path, "gather")
-    blob = dataset.get_workload_blob_tensor(workload.inputs["indices"].path)
-    assert {name: tensor.tolist() for name, tensor in blob.items()} == {"indices": [2, 0]}
-    assert dataset.why_not_runnable("gather", workload) is None
+    dataset = TraceSet.from_path()
+    assert saved_tensors(dataset_path, "gather") == {"indices": [2, 0]}
+    assert dataset.why_not_runnable("gather", dataset.workloads["gather"][0].workload) is None
 
 
 @pytest.mark.parametrize(
@@ -115,11 +114,7 @@ def test_the_attention_filter_groups_by_mean_length():
 )
 def test_each_dump_policy(dataset_path, policy, saved):
     trace_sizes(dataset_path, TracingConfig(input_dump_policy=policy), 2)
-    (workload,) = traced(dataset_path)
-    assert workload.inputs["x"].type == ("safetensors" if saved else "random")
-    if saved:
-        blob = TraceSet.from_path().get_workload_blob_tensor(workload.inputs["x"].path)
-        assert blob["x"].tolist() == [[1] * 4] * 2
+    assert saved_tensors(dataset_path) == ({"x": [[1] * 4] * 2} if saved else {})
 
 
 def test_a_users_policy_decides_at_the_end(dataset_path, largest_only):
@@ -132,7 +127,7 @@ def test_the_adapters_follow_the_config_of_their_definition(dataset_path, flashi
         for rows, width in ((2, 64), (9, 64), (5, 64), (2, 128)):
             flashinfer.rmsnorm(normal(rows, width), normal(width))
     assert list(TraceSet.from_path().workloads) == ["rmsnorm_h64"]
-    assert sizes(dataset_path, "rmsnorm_h64") == [9]
+    assert batch_sizes(dataset_path, "rmsnorm_h64") == [9]
 
 
 def test_mistakes_in_a_config_are_raised_before_any_call():
@@ -161,13 +156,11 @@ def test_an_adapter_saves_what_it_is_asked_to_before_flashinfer_overwrites_it(
     dataset_path, flashinfer
 ):
     x, residual = normal(2, 64), normal(2, 64)
-    before = residual.cpu().clone()
+    before = residual.tolist()
     with enable_tracing(dataset_path, TracingConfig(input_dump_policy=["residual"])):
         flashinfer.fused_add_rmsnorm(x, residual, normal(64))
-    (workload,) = traced(dataset_path, "fused_add_rmsnorm_h64")
-    blob = TraceSet.from_path().get_workload_blob_tensor(workload.inputs["residual"].path)
-    assert list(blob) == ["residual"]
-    assert torch.equal(blob["residual"], before) and not torch.equal(residual.cpu(), before)
+    assert saved_tensors(dataset_path, "fused_add_rmsnorm_h64") == {"residual": before}
+    assert residual.tolist() != before
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")

@@ -33,11 +33,17 @@ def test_either_order_patches_once(python, steps):
     assert "fib_apply:" not in result.stderr
 
 
-@pytest.mark.slow
-def test_a_hook_that_fires_after_uninstall_does_nothing(python):
-    steps = ["import fib_apply; fib_apply.uninstall()", FLASHINFER, REPORT]
-    result = python("\n".join([*steps, "fib_apply.install()", REPORT]))
-    assert result.stdout.split() == ["False", "True"]
+def test_a_hook_that_fires_after_uninstall_does_nothing(python, tmp_path):
+    (tmp_path / "flashinfer.py").touch()
+    program = """
+        import sys, fib_apply
+        fib_apply.uninstall()
+        sys.path.insert(0, sys.argv[1])
+        import flashinfer
+        print("fib_apply.patching.targets" in sys.modules)
+        """
+    result = python(program, tmp_path)
+    assert (result.stdout, result.stderr) == ("False\n", "")
 
 
 @pytest.mark.parametrize("toggle", ["0", "1"])

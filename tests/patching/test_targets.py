@@ -11,7 +11,7 @@ import torch
 
 import fib_apply
 from tests.dispatch.counting import counted
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
+from tests.tracing.calls import Decoder, norm_inputs, norms, on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
 
@@ -94,7 +94,7 @@ def test_counters_and_switches_outlive_a_reinstall(flashinfer, stock):
     fib_apply.install()
     with fib_apply.enable_apply(), counted("rmsnorm") as calls:
         for change in (fib_apply.uninstall, fib_apply.install, fib_apply.uninstall):
-            flashinfer.rmsnorm(*norm_inputs())
+            norms(2)
             change()
     assert calls == {"misses": 2}
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import multiprocessing
+import os
 import traceback
 
 from tests.bench.datasets import wait_until
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_SECONDS = 300
+NOBODY = 65534
 
 
 @contextlib.contextmanager
@@ -40,3 +42,9 @@ def in_child(function):
         wait_until(lambda: process.exitcode is not None)
     assert process.exitcode == 0
     return result
+
+
+def give_up_root():
+    """In a child that permissions are meant to stop."""
+    if os.geteuid() == 0:
+        os.setuid(NOBODY)

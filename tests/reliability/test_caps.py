@@ -6,39 +6,35 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.data import TraceSet, files
+from fib_apply.data import files
 from fib_apply.tracing import TracingConfig, tracer
-from tests.bench import datasets
-from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts, workloads
+from tests.records import SCALE, ones, store
+from tests.tracing.calls import norms, on_the_cpu_back_end, trace_norms
+from tests.tracing.written import calls_by_size, counts, workloads
 
 pytestmark = on_the_cpu_back_end
+scale = fib_apply.apply(SCALE.name)(torch.mul)
 
 
-def test_the_cap_on_workloads_spans_runs_and_spares_known_shapes(
-    flashinfer, dataset_path, caplog, monkeypatch
-):
+def test_the_cap_on_workloads_spans_runs_and_spares_known_shapes(dataset_path, caplog, monkeypatch):
     monkeypatch.setenv("FIB_MAX_WORKLOADS", " 3 ")
     for sizes in ((1, 2), (3, 4, 5, 1)):
         with fib_apply.enable_tracing():
-            for rows in sizes:
-                flashinfer.rmsnorm(*norm_inputs(rows))
-            flashinfer.rmsnorm(*norm_inputs(width=64))
+            norms(*sizes)
+            norms(2, width=64)
     (message,) = caplog.messages
     assert "rmsnorm_h128 has reached FIB_MAX_WORKLOADS=3" in message
-    assert counts(dataset_path, "rmsnorm_h128") == [{"calls": 2}, {"calls": 1}, {"calls": 1}]
+    assert calls_by_size(dataset_path) == {1: 2, 2: 1, 3: 1}
     assert counts(dataset_path, "rmsnorm_h64") == [{"calls": 2}]
 
 
 def test_the_cap_on_workloads_holds_for_apply(dataset_path, caplog, monkeypatch):
-    gemm = datasets.gemm()
-    TraceSet.from_path(dataset_path).add_definition(gemm)
+    store(dataset_path)
     monkeypatch.setenv("FIB_MAX_WORKLOADS", "2")
     with fib_apply.enable_tracing():
         for rows in range(1, 6):
-            inputs = torch.ones(rows, 64).bfloat16(), torch.ones(48, 64).bfloat16()
-            fib_apply.apply(gemm.name, inputs, fallback=lambda a, b: a @ b.T)
-    assert len(workloads(dataset_path)[gemm.name]) == 2 and len(caplog.messages) == 1
+            scale(ones(rows), 1.0)
+    assert len(workloads(dataset_path)[SCALE.name]) == 2 and len(caplog.messages) == 1
 
 
 @pytest.mark.parametrize(
@@ -47,29 +43,27 @@ def test_the_cap_on_workloads_holds_for_apply(dataset_path, caplog, monkeypatch)
 def test_a_config_that_keeps_every_call_copies_none_past_a_cap(
     dataset_path, caplog, monkeypatch, variable, cap, kept
 ):
-    gemm = datasets.gemm()
-    TraceSet.from_path(dataset_path).add_definition(gemm)
+    store(dataset_path)
     monkeypatch.setenv(variable, cap)
-    inputs = torch.ones(1024, 64).bfloat16(), torch.ones(48, 64).bfloat16()  # 134 KiB
+    x = ones(8576)  # 134 KiB
 
     def copies():
         tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor]
-        return sum(each.shape == inputs[0].shape and each is not inputs[0] for each in tensors)
+        return sum(each.shape == x.shape and each is not x for each in tensors)
 
     before, config = copies(), TracingConfig(input_dump_policy="dump_all")
     with fib_apply.enable_tracing(None, config), files.locked(dataset_path):  # the writer waits
         for _ in range(100):
-            fib_apply.apply(gemm.name, inputs, fallback=lambda a, b: a @ b.T)
+            scale(x, 1.0)
         assert copies() - before <= kept
     (message,) = caplog.messages
-    assert f"{variable}={cap}" in message and len(workloads(dataset_path)[gemm.name]) == kept
+    assert f"{variable}={cap}" in message and len(workloads(dataset_path)[SCALE.name]) == kept
 
 
-def test_the_cap_on_blobs(flashinfer, dataset_path, caplog, monkeypatch):
+def test_the_cap_on_blobs(dataset_path, caplog, monkeypatch):
     monkeypatch.setenv("FIB_MAX_BLOB_MIB", "1")
     for rows in range(1500, 1504):  # 0.37 MiB each
-        with fib_apply.enable_tracing(None, TracingConfig(input_dump_policy="dump_all")):
-            flashinfer.rmsnorm(*norm_inputs(rows))
+        trace_norms(rows, config=TracingConfig(input_dump_policy="dump_all"))
     (message,) = caplog.messages
     assert "FIB_MAX_BLOB_MIB=1" in message
     assert len(workloads(dataset_path)["rmsnorm_h128"]) == 2
@@ -77,27 +71,23 @@ def test_the_cap_on_blobs(flashinfer, dataset_path, caplog, monkeypatch):
 
 
 @pytest.mark.parametrize("value", ["many", "-1"])
-def test_a_cap_that_is_no_number_is_named(flashinfer, dataset_path, caplog, monkeypatch, value):
+def test_a_cap_that_is_no_number_is_named(dataset_path, caplog, monkeypatch, value):
     monkeypatch.setenv("FIB_MAX_WORKLOADS", value)
-    with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(*norm_inputs())
+    trace_norms(2)
     (message,) = caplog.messages
     assert repr(value) in message and workloads(dataset_path)
 
 
-def test_a_full_queue_puts_shapes_off_until_they_recur(
-    flashinfer, dataset_path, caplog, monkeypatch
-):
+def test_a_full_queue_puts_shapes_off_until_they_recur(dataset_path, caplog, monkeypatch):
     monkeypatch.setattr(tracer, "MOST_WAITING", 4)
     dataset_path.mkdir()
     with fib_apply.enable_tracing() as tracing:
         with files.locked(dataset_path):
-            for rows in range(1, 21):
-                flashinfer.rmsnorm(*norm_inputs(rows))
+            norms(*range(1, 21))
         tracing.flush()
         assert len(workloads(dataset_path)["rmsnorm_h128"]) == 4
         for rows in range(1, 21):
-            flashinfer.rmsnorm(*norm_inputs(rows))
+            norms(rows)
             tracing.flush()
     assert counts(dataset_path, "rmsnorm_h128") == [{"calls": 2}] * 20
     assert len(caplog.messages) == 1

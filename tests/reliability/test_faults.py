@@ -20,38 +20,15 @@ from fib_apply.kernels.launch.catalog import kernels
 from fib_apply.kernels.sampling import row_summary
 from fib_apply.tracing import tracer
 from tests.attention import Problem, assert_output
-from tests.builders.solutions import NORM, returning, solution
-from tests.dispatch.counting import counted
+from tests.builders.solutions import returning
 from tests.evidence.measured import Dataset
-from tests.ops import exact
-from tests.reliability.processes import in_child
+from tests.reliability.processes import give_up_root, in_child
+from tests.reliability.serving import serve, with_a_winner
 from tests.substitution import substituting
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts, workloads
+from tests.tracing.calls import Decoder, on_the_cpu_back_end, trace_norms
+from tests.tracing.written import batch_sizes, calls_by_size, counts, workloads
 
-pytestmark = on_the_cpu_back_end
-NOBODY = 65534
-
-
-@pytest.fixture
-def serve(flashinfer):
-    """Makes a call of each size, checks its result, and returns who served them."""
-
-    def serve(*sizes):
-        with counted() as calls:
-            for x, weight in map(norm_inputs, sizes):
-                exact.assert_rounded(flashinfer.rmsnorm(x, weight), exact.rmsnorm(x, weight, 1e-6))
-        return calls
-
-    return serve
-
-
-def with_a_winner(root):
-    dataset = Dataset(root)
-    dataset.add(solution("winner", NORM.format(eps=1e-6)))
-    dataset.measure("winner", 2, 8)
-    builders.forget()
-    return dataset
+pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("flashinfer")]
 
 
 @contextlib.contextmanager
@@ -63,14 +40,13 @@ def files_limited_to(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_a_read_only_dataset_is_applied_but_not_traced(serve, caplog):
+def test_a_read_only_dataset_is_applied_but_not_traced(caplog):
     def application():
         with fib_apply.enable_apply(root), fib_apply.enable_tracing():
             serve(2)  # imports and builds, while the checkout and the cache can be reached
         for path in (root, *root.rglob("*")):
             path.chmod(0o555)
-        if os.geteuid() == 0:  # whom permissions do not stop
-            os.setuid(NOBODY)
+        give_up_root()
         with fib_apply.enable_apply(root), fib_apply.enable_tracing(root):
             calls = serve(2, 3, 4)
         return calls, caplog.messages  # only now has the writer thread finished
@@ -82,7 +58,7 @@ def test_a_read_only_dataset_is_applied_but_not_traced(serve, caplog):
 
 
 @pytest.mark.parametrize("room", [0, 300, 3000])
-def test_a_full_disk_leaves_only_whole_records(serve, dataset_path, caplog, room):
+def test_a_full_disk_leaves_only_whole_records(dataset_path, caplog, room):
     def application():
         with files_limited_to(room), fib_apply.enable_tracing():
             serve(*range(1, 30))
@@ -95,7 +71,7 @@ def test_a_full_disk_leaves_only_whole_records(serve, dataset_path, caplog, room
     assert bool(workloads(dataset_path)) == (room == 3000)
 
 
-def test_counts_that_a_full_disk_refused_are_written_once_there_is_room(serve, dataset_path):
+def test_counts_that_a_full_disk_refused_are_written_once_there_is_room(dataset_path):
     def application():
         with fib_apply.enable_tracing() as tracing:
             serve(2)
@@ -110,7 +86,7 @@ def test_counts_that_a_full_disk_refused_are_written_once_there_is_room(serve, d
 
 @pytest.mark.parametrize("room_in_time", [True, False])
 def test_workloads_that_a_full_disk_refused_are_written_once_there_is_room(
-    serve, dataset_path, room_in_time
+    dataset_path, room_in_time
 ):
     def application():
         with fib_apply.enable_tracing() as tracing:
@@ -126,12 +102,10 @@ def test_workloads_that_a_full_disk_refused_are_written_once_there_is_room(
     in_child(application)
     if not room_in_time:
         TraceSet.from_path(dataset_path)
-    sizes = [each["axes"]["batch_size"] for each in workloads(dataset_path)["rmsnorm_h128"]]
-    counted = dict(zip(sizes, counts(dataset_path, "rmsnorm_h128"), strict=True))
-    assert counted == {2: {"calls": 1}, 3: {"calls": 2}}
+    assert calls_by_size(dataset_path) == {2: 1, 3: 2}
 
 
-def test_a_plain_file_for_a_dataset(serve, dataset_path, caplog):
+def test_a_plain_file_for_a_dataset(dataset_path, caplog):
     dataset_path.write_text("mine")
     with fib_apply.enable_apply(), fib_apply.enable_tracing():
         assert serve(2, 3, 4) == {"misses": 3}
@@ -139,7 +113,7 @@ def test_a_plain_file_for_a_dataset(serve, dataset_path, caplog):
     assert dataset_path.read_text() == "mine"
 
 
-def test_a_dataset_that_is_deleted_goes_on_serving(serve, dataset_path, caplog):
+def test_a_dataset_that_is_deleted_goes_on_serving(dataset_path, caplog):
     with_a_winner(dataset_path)
     with fib_apply.enable_apply():
         serve(2)
@@ -150,24 +124,17 @@ def test_a_dataset_that_is_deleted_goes_on_serving(serve, dataset_path, caplog):
     assert len(caplog.messages) == 1
 
 
-def test_a_dataset_that_another_rank_has_begun_again_is_read_again(serve, dataset_path):
-    def another_rank():
-        with fib_apply.enable_tracing():
-            serve(4, 5)
-
+def test_a_dataset_that_another_rank_has_begun_again_is_read_again(dataset_path):
     with fib_apply.enable_tracing() as tracing:
         serve(1, 2, 3)
         tracing.flush()
         shutil.rmtree(dataset_path)
-        in_child(another_rank)
+        in_child(lambda: trace_norms(4, 5))
         serve(4, 6)
-    written = workloads(dataset_path)["rmsnorm_h128"]
-    assert [each["axes"]["batch_size"] for each in written] == [4, 5, 6]
+    assert batch_sizes(dataset_path) == [4, 5, 6]
 
 
-def test_a_lock_that_is_never_released_does_not_stop_the_exit(
-    serve, dataset_path, caplog, monkeypatch
-):
+def test_a_lock_that_is_never_released_does_not_stop_the_exit(dataset_path, caplog, monkeypatch):
     def application():
         with fib_apply.enable_tracing():
             serve(2, 3)
@@ -190,9 +157,7 @@ def test_a_lock_that_is_never_released_does_not_stop_the_exit(
     ids=["cut", "other_json", "altered"],
 )
 @pytest.mark.parametrize("spared", ["", ".py"], ids=["all", "all_but_sources"])
-def test_a_corrupt_cache_is_made_again(
-    serve, dataset_path, tmp_path, caplog, monkeypatch, damage, spared
-):
+def test_a_corrupt_cache_is_made_again(dataset_path, tmp_path, caplog, monkeypatch, damage, spared):
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     with_a_winner(dataset_path)
     with fib_apply.enable_apply():
@@ -205,7 +170,7 @@ def test_a_corrupt_cache_is_made_again(
         assert serve(2, 3) == {"hits": 2} and not caplog.messages
 
 
-def test_a_cache_that_cannot_be_written(serve, dataset_path, tmp_path, caplog):
+def test_a_cache_that_cannot_be_written(dataset_path, tmp_path, caplog):
     with_a_winner(dataset_path)
     (tmp_path / "cache").write_text("mine")
     with fib_apply.enable_apply():
@@ -219,7 +184,7 @@ def test_a_cache_that_cannot_be_written(serve, dataset_path, tmp_path, caplog):
     ["torch.empty(1 << 60, dtype=torch.uint8)", "None"],
     ids=["out_of_memory", "returns_nothing"],
 )
-def test_a_solution_that_cannot_finish(serve, dataset_path, caplog, expression):
+def test_a_solution_that_cannot_finish(dataset_path, caplog, expression):
     dataset = Dataset(dataset_path)
     dataset.add(returning("bad", expression))
     dataset.measure("bad", 2, 8)
@@ -255,7 +220,7 @@ def test_no_memory_for_a_shipped_kernels_scratch(flashinfer, caplog, monkeypatch
     assert tally.hits == 0 and "fib_apply.row_filter failed" in message and "allocate" in message
 
 
-def test_a_torn_solution_is_not_applied(serve, dataset_path, caplog):
+def test_a_torn_solution_is_not_applied(dataset_path, caplog):
     with_a_winner(dataset_path)
     os.truncate(dataset_path / "solutions/winner.json", 100)
     with fib_apply.enable_apply():
@@ -263,7 +228,7 @@ def test_a_torn_solution_is_not_applied(serve, dataset_path, caplog):
     assert len(caplog.messages) == 1
 
 
-def test_without_triton_a_shipped_winner_is_left_out(serve, dataset_path, caplog):
+def test_without_triton_a_shipped_winner_is_left_out(dataset_path, caplog):
     def application():
         for name in [*sys.modules]:
             if name.startswith(("triton.", "fib_apply.kernels")):

@@ -12,31 +12,20 @@ import fib_apply
 from fib_apply import builders, cli
 from fib_apply.data import TraceSet
 from fib_apply.evidence.reader import EvidenceReader
-from tests.builders.solutions import NORM, TRITON_NORM, solution
+from tests.builders.solutions import NORM, TRITON_NORM
 from tests.data import samples
-from tests.dispatch.counting import counted
 from tests.evidence import measured
-from tests.ops import exact
-from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts
+from tests.reliability.serving import serve, with_a_winner
+from tests.tracing.calls import on_the_cpu_back_end
+from tests.tracing.written import calls_by_size
 
-pytestmark = on_the_cpu_back_end
-GPU, NAME = "cpu-4cu-0gib", "rmsnorm_h128"
+pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("flashinfer")]
 
 
-def traced_and_served(flashinfer, root=None):
+def traced_and_served(root=None):
     builders.forget()
-    with fib_apply.enable_apply(root), fib_apply.enable_tracing(root), counted() as calls:
-        for x, weight in map(norm_inputs, (2, 3, 30)):
-            exact.assert_rounded(flashinfer.rmsnorm(x, weight), exact.rmsnorm(x, weight, 1e-6))
-    return calls
-
-
-def with_a_winner(root, source=NORM, **spec):
-    dataset = measured.Dataset(root)
-    dataset.add(solution("winner", source.format(eps=1e-6), **spec))
-    dataset.measure("winner", *range(2, 12))
-    return dataset
+    with fib_apply.enable_apply(root), fib_apply.enable_tracing(root):
+        return serve(2, 3, 30)
 
 
 def saved_otherwise(path, draw):
@@ -62,13 +51,13 @@ def saved_otherwise(path, draw):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_how_the_files_were_saved_changes_nothing(flashinfer, dataset_path, caplog, seed):
+def test_how_the_files_were_saved_changes_nothing(dataset_path, caplog, seed):
     with_a_winner(dataset_path)
-    assert traced_and_served(flashinfer) == {"hits": 2, "misses": 1}
+    assert traced_and_served() == {"hits": 2, "misses": 1}
     before, draw = TraceSet.from_path(dataset_path), random.Random(seed)
     for path in sorted(dataset_path.rglob("*.json*")):
         saved_otherwise(path, draw)
-    assert traced_and_served(flashinfer) == {"hits": 2, "misses": 1}
+    assert traced_and_served() == {"hits": 2, "misses": 1}
     assert TraceSet.from_path(dataset_path) == before and not caplog.messages
     (path,) = dataset_path.glob("counts/*/*")
     assert [*json.loads(path.read_bytes()).values()] == [{"calls": 2}] * 3
@@ -80,7 +69,6 @@ def damaged(line, draw):
     return draw.choice([line[:at], line[at:], line[:at] + noise + line[other:], b"\0" * at])
 
 
-@pytest.mark.usefixtures("flashinfer")
 def test_damaged_bytes_cost_only_their_lines(dataset_path):
     dataset, draw = with_a_winner(dataset_path), random.Random(0)
     whole = dict(enumerate(dataset.file.read_bytes().splitlines(), 2))
@@ -92,27 +80,22 @@ def test_damaged_bytes_cost_only_their_lines(dataset_path):
         loaded = TraceSet.from_path(dataset_path)
         assert {problem.line + 1 for problem in loaded.problems} <= hit
         assert sum(map(len, loaded.traces.values())) + len(loaded.problems) == len(whole)
-        found = EvidenceReader.of(dataset_path).findings(GPU, measured.NORM["op"])
+        found = EvidenceReader.of(dataset_path).findings(measured.GPU, measured.NORM["op"])
         assert whole.keys() - hit <= {each.evidence.rows for each in found}
 
 
 @pytest.mark.parametrize("language", ["python", "triton"])
-def test_folders_with_a_tilde_spaces_and_accents(
-    flashinfer, tmp_path, monkeypatch, caplog, language
-):
+def test_folders_with_a_tilde_spaces_and_accents(tmp_path, monkeypatch, caplog, language):
     home = tmp_path / "José's home"
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("FIB_DATASET_PATH", "~/données [1]")
     monkeypatch.setenv("FIB_CACHE_PATH", "~/缓存 *")
     source = NORM if language == "python" else TRITON_NORM
     with_a_winner(home / "données [1]", source, language=language)
-    assert traced_and_served(flashinfer) == {"hits": 2, "misses": 1} and not caplog.messages
-    assert cli.main(["report", "merge", "--local", "~/données [1]", "--output", "~/b ü"]) in (
-        0,
-        None,
-    )
-    assert traced_and_served(flashinfer, "~/b ü") == {"hits": 2, "misses": 1}
-    assert counts(home / "b ü", NAME) == [{"calls": 2}] * 3
+    assert traced_and_served() == {"hits": 2, "misses": 1} and not caplog.messages
+    assert not cli.main(["report", "merge", "--local", "~/données [1]", "--output", "~/b ü"])
+    assert traced_and_served("~/b ü") == {"hits": 2, "misses": 1}
+    assert calls_by_size(home / "b ü") == {2: 2, 3: 2, 30: 2}
     assert {path.name for path in home.iterdir()} == {"données [1]", "缓存 *", "b ü"}
 
 

@@ -19,10 +19,10 @@ from fib_apply.data.merging import DatasetMerge
 from tests.bench import datasets
 from tests.bench.datasets import wait_until
 from tests.reliability.processes import FORK, PATIENCE_SECONDS, child
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts, workloads
+from tests.tracing.calls import Decoder, norms, on_the_cpu_back_end, trace_norms
+from tests.tracing.written import calls_by_size, counts, workloads
 
-pytestmark = on_the_cpu_back_end
+pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("flashinfer")]
 GEMM = datasets.gemm()
 
 
@@ -64,45 +64,41 @@ def sound_state(root, before=None):
     return state
 
 
-def trace(flashinfer, sizes):
+def trace(sizes):
     decoder = Decoder(pages=256)
     for size in sizes:
-        flashinfer.rmsnorm(*norm_inputs(1 + size % 500))
+        norms(1 + size % 500)
         decoder.step(*[2 ** (size % 5)] * (1 + size // 5 % 50))
 
 
-def assert_each_workload_once(root):
-    uuids = [each["uuid"] for listed in workloads(root).values() for each in listed]
-    assert uuids and len(uuids) == len(set(uuids))
-
-
 @kills(8, 100)
-def test_killing_a_traced_application(flashinfer, dataset_path, kills):
+def test_killing_a_traced_application(dataset_path, kills):
     def application(ready):
         with fib_apply.enable_tracing() as tracing:
             for size in itertools.count(4 * seed):
-                trace(flashinfer, [size])
+                trace([size])
                 if size == 4 * seed:
                     ready()
                 if size % 3 == 0:
                     tracing.flush()
 
     with fib_apply.enable_tracing():
-        trace(flashinfer, [0])
+        trace([0])
     state = sound_state(dataset_path)
     for seed in range(kills):
         kill_during(application, 0.06, seed)
         state = sound_state(dataset_path, state)
     with fib_apply.enable_tracing():  # a new workload for each file, which mends any torn line
-        flashinfer.rmsnorm(*norm_inputs(501))
+        norms(501)
         Decoder().step(*[1] * 51)
     sound_state(dataset_path, state)
-    assert_each_workload_once(dataset_path)
+    uuids = [each["uuid"] for listed in workloads(dataset_path).values() for each in listed]
+    assert uuids and len(uuids) == len(set(uuids))
     assert not TraceSet.from_path(dataset_path).problems
 
 
 @kills(4, 60)
-def test_killing_a_merge_and_merging_again(flashinfer, tmp_path, kills):
+def test_killing_a_merge_and_merging_again(tmp_path, kills):
     def merge(ready):
         ready()
         DatasetMerge([source], output)
@@ -110,7 +106,7 @@ def test_killing_a_merge_and_merging_again(flashinfer, tmp_path, kills):
     source, start, output = (tmp_path / name for name in ("source", "start", "output"))
     for root, sizes in ((source, range(3, 40)), (start, range(6))):
         with fib_apply.enable_tracing(root):
-            trace(flashinfer, sizes)
+            trace(sizes)
     shutil.copytree(start, output)
     before, began = sound_state(output), time.monotonic()
     DatasetMerge([source], output)
@@ -173,27 +169,21 @@ def test_killing_run_and_resuming(dataset_path):
 
 
 @pytest.mark.parametrize("cut", [5, 200, -2, -1])
-def test_a_workload_that_a_kill_has_torn_is_written_again(flashinfer, dataset_path, cut):
-    def application():
-        with fib_apply.enable_tracing():
-            for rows in (1, 2, 3):
-                flashinfer.rmsnorm(*norm_inputs(rows))
-
-    application()
+def test_a_workload_that_a_kill_has_torn_is_written_again(dataset_path, cut):
+    trace_norms(1, 2, 3)
     (path,) = dataset_path.glob("workloads/*/*")
     first, second, third = path.read_bytes().splitlines(keepends=True)
     path.write_bytes(first + second[:cut])
-    application()
+    trace_norms(1, 2, 3)
     assert path.read_bytes() == first + second + third
     stumps = [each.read_bytes() for each in path.parent.glob("*.torn")]
     assert stumps == ([] if cut == -1 else [second[:cut]])
 
 
-def test_counts_reach_the_disk_while_the_application_idles(flashinfer, dataset_path):
+def test_counts_reach_the_disk_while_a_server_idles_and_the_next_adds_to_them(dataset_path):
     def application():
         fib_apply.enable_tracing()
-        for _ in range(7):
-            flashinfer.rmsnorm(*norm_inputs())
+        norms(*[2] * 7)
         time.sleep(2 * PATIENCE_SECONDS)
 
     def written():
@@ -203,3 +193,5 @@ def test_counts_reach_the_disk_while_the_application_idles(flashinfer, dataset_p
     with child(application) as process:
         wait_until(written)
     assert process.exitcode == -9 and written()
+    trace_norms(2)
+    assert calls_by_size(dataset_path) == {2: 8}

@@ -11,13 +11,13 @@ import fib_apply
 from fib_apply import cli
 from fib_apply.bench import BenchmarkConfig
 from fib_apply.bench.scheduling.selection import JobFilter
-from fib_apply.data import TraceSet, files
+from fib_apply.data import Problem, TraceSet, files
 from tests.data import samples
 from tests.data.samples import DEFINITION, TRACE, WORKLOAD, write
 from tests.dispatch.counting import counted
 from tests.evidence.measured import Dataset
 from tests.reliability.processes import in_child
-from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
+from tests.tracing.calls import norms, on_the_cpu_back_end
 from tests.tracing.written import workloads
 
 pytestmark = on_the_cpu_back_end
@@ -37,10 +37,6 @@ def grown(path, size, text=""):
     """With a hole, which takes no room on the disk."""
     os.truncate(write(path, text), size)
     return path
-
-
-def problems(root):
-    return [(each.file.name, each.line, each.cause) for each in TraceSet.from_path(root).problems]
 
 
 @pytest.fixture
@@ -73,9 +69,9 @@ def test_a_huge_line_costs_only_itself(dataset):
     path = grown(dataset.traces_path / "a.jsonl", 400 * MIB, json.dumps(TRACE) + "\n")
     with path.open("a") as file:
         file.write(f"\n{json.dumps(TRACE)}\n[]")
-    found = in_little_memory(lambda: problems(dataset.root))
-    assert found[0] == ("a.jsonl", 2, "the limit for a record is 16 MiB")
-    assert [line for _, line, _ in found] == [2, 4]
+    found = in_little_memory(lambda: TraceSet.from_path(dataset.root).problems)
+    assert found[0] == Problem(path, 2, "the limit for a record is 16 MiB")
+    assert [each.line for each in found] == [2, 4]
 
 
 @pytest.mark.parametrize("depth", [190, 210, 900, 1_000_000])
@@ -134,11 +130,11 @@ def test_nothing_is_written_that_could_not_be_read(dataset):
         ("counts/rmsnorm/rmsnorm_h128.json", "hits"),
     ],
 )
-@pytest.mark.usefixtures("unchecked")
-def test_a_server_is_not_held_up_by_a_huge_file(flashinfer, dataset_path, caplog, name, outcome):
+@pytest.mark.usefixtures("flashinfer", "unchecked")
+def test_a_server_is_not_held_up_by_a_huge_file(dataset_path, caplog, name, outcome):
     def application():
         with fib_apply.enable_apply(), fib_apply.enable_tracing(), counted() as calls:
-            flashinfer.rmsnorm(*norm_inputs(2))
+            norms(2)
         return calls, [each for each in caplog.messages if "no evidence" not in each]
 
     Dataset(dataset_path).measure("winner", 2, 8)

@@ -1,40 +1,27 @@
-"""Many processes, however they were started, share one dataset."""
+"""Many processes and threads share one dataset."""
 
 import contextlib
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import fib_apply
 from fib_apply.data import TraceSet
 from tests.reliability.processes import FORK, PATIENCE_SECONDS, child
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts, page_table, workloads
+from tests.tracing.calls import Decoder, norms, on_the_cpu_back_end
+from tests.tracing.written import calls_by_size, counts, page_table, workloads
 
-pytestmark = on_the_cpu_back_end
-SPAWNING = """
-import multiprocessing
-import fib_apply
-
-def work():
-    import fib_apply.cpu_backend
-    fib_apply.cpu_backend.install()
-    import flashinfer
-    from tests.tracing.calls import norm_inputs
-    flashinfer.rmsnorm(*norm_inputs(3))
-
-if __name__ == "__main__":
-    multiprocessing.get_context("spawn").Process(target=work).start()
-"""
+pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("flashinfer")]
 
 
-def test_eight_ranks_write_each_workload_once_under_a_reader(flashinfer, dataset_path):
+def test_eight_ranks_write_each_workload_once_under_a_reader(dataset_path):
     def rank(number):
         fib_apply.enable_tracing()  # and never disabled: the exit must finish the writing
         together.wait(PATIENCE_SECONDS)
         for step in range(12):
             rows = 1 + (step + number) % 12
-            flashinfer.rmsnorm(*norm_inputs(rows))
+            norms(rows)
             Decoder().step(*[5] * rows)
 
     together = FORK.Barrier(8)
@@ -53,20 +40,48 @@ def test_eight_ranks_write_each_workload_once_under_a_reader(flashinfer, dataset
 
 
 @pytest.mark.slow
-def test_a_spawned_child_traces(python, dataset_path, tmp_path):
-    (tmp_path / "app.py").write_text(SPAWNING)
-    result = python("-B", tmp_path / "app.py", FIB_ENABLE_TRACING="1")
-    assert "fib_apply:" not in result.stderr
-    assert counts(dataset_path, "rmsnorm_h128") == [{"calls": 1}]
+def test_ranks_that_are_forked_after_tracing_has_begun(python, tmp_path):
+    """By FIB_ENABLE_TRACING alone, with the dataset at the default path."""
+    program = """
+        import multiprocessing, os
+        import fib_apply.cpu_backend
+        fib_apply.cpu_backend.install()
+        from tests.tracing.calls import Decoder, norms
+
+        def rank():
+            together.wait()
+            norms(*range(1, 21))
+            Decoder().step(7, 8)
+
+        norms(1)
+        os.chdir("/")
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(3)
+        for _ in range(3):
+            context.Process(target=rank).start()
+        """
+    result = python(program, HOME=tmp_path, FIB_DATASET_PATH="", FIB_ENABLE_TRACING="1")
+    root = tmp_path / ".cache/flashinfer_bench/dataset"
+    assert "fib_apply:" not in result.stderr and "Traceback" not in result.stderr
+    assert not TraceSet.from_path(root).problems
+    assert calls_by_size(root) == {1: 4} | dict.fromkeys(range(2, 21), 3)
+    assert counts(root, "gqa_paged_decode_h4_kv2_d64_ps4") == [{"calls": 3}]
+    assert [len(list(root.rglob(each))) for each in ("definitions/*/*", "*.safetensors")] == [2, 1]
 
 
-def test_signal_handlers_are_left_alone(flashinfer, dataset_path):
+def test_threads_that_trace_together_write_each_workload_once(dataset_path, caplog):
+    with fib_apply.enable_tracing(), ThreadPoolExecutor(4) as pool:
+        list(pool.map(norms, sorted([*range(1, 11)] * 4)))
+    assert calls_by_size(dataset_path) == dict.fromkeys(range(1, 11), 4) and not caplog.messages
+
+
+def test_signal_handlers_are_left_alone(dataset_path):
     def handlers():
         return {number: signal.getsignal(number) for number in signal.valid_signals()}
 
     before = handlers()
     with fib_apply.enable_apply(), fib_apply.enable_tracing() as tracing:
-        flashinfer.rmsnorm(*norm_inputs())
+        norms(2)
         tracing.flush()
         assert handlers() == before and workloads(dataset_path)
     assert handlers() == before

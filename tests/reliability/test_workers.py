@@ -15,45 +15,41 @@ from fib_apply.cli import main
 from fib_apply.data import TraceSet, files, trace_set
 from tests.records import ones, store
 from tests.reliability.processes import FORK, PATIENCE_SECONDS, child, in_child
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts, page_table, workloads
+from tests.tracing.calls import Decoder, norms, on_the_cpu_back_end
+from tests.tracing.written import calls_by_size, counts, page_table, workloads
 
 pytestmark = on_the_cpu_back_end
-NORM, DECODE = "rmsnorm_h128", "gqa_paged_decode_h4_kv2_d64_ps4"
-POOL = """
+DECODE = "gqa_paged_decode_h4_kv2_d64_ps4"
+PROGRAM = """
 import multiprocessing, sys
 import fib_apply
 
-def norm(rows):
+def work():
     import fib_apply.cpu_backend
     fib_apply.cpu_backend.install()
-    import flashinfer
-    from tests.tracing.calls import norm_inputs
-    for _ in range(rows):
-        flashinfer.rmsnorm(*norm_inputs(rows))
+    from tests.tracing.calls import norms
+    for rows in range(1, 41):
+        norms(*[rows] * rows)
 
 if __name__ == "__main__":
-    with multiprocessing.get_context(sys.argv[1]).Pool(2) as pool:
-        pool.map(norm, range(1, 41))
+    context = multiprocessing.get_context(sys.argv[1])
+    if sys.argv[2] == "pool":
+        with context.Pool(1) as pool:
+            pool.apply(work)
+    else:
+        context.Process(target=work).start()
 """
 FORTY = {rows: rows for rows in range(1, 41)}
 
 
 def norm(rows):
-    for _ in range(rows):
-        sys.modules["flashinfer"].rmsnorm(*norm_inputs(rows))
+    norms(*[rows] * rows)
 
 
 def norm_and_vanish(sizes):
     for rows in sizes:
         norm(rows)
     os._exit(0)
-
-
-def calls_by_size(root, name=NORM):
-    sizes = [next(iter(each["axes"].values())) for each in workloads(root)[name]]
-    assert len(sizes) == len({*sizes})
-    return dict(zip(sizes, (each["calls"] for each in counts(root, name)), strict=True))
 
 
 def journals(root):
@@ -73,10 +69,10 @@ def test_a_pool_that_terminates_its_workers(flashinfer, dataset_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_a_program_that_only_imports_us_and_uses_a_pool(python, dataset_path, tmp_path, method):
-    (tmp_path / "app.py").write_text(POOL)
-    result = python("-B", tmp_path / "app.py", method, FIB_ENABLE_TRACING="1")
+@pytest.mark.parametrize("way", ["fork pool", "spawn pool", "forkserver pool", "spawn process"])
+def test_a_program_that_only_imports_us_and_has_a_worker(python, dataset_path, tmp_path, way):
+    (tmp_path / "app.py").write_text(PROGRAM)
+    result = python("-B", tmp_path / "app.py", *way.split(), FIB_ENABLE_TRACING="1")
     assert "fib_apply:" not in result.stderr and "Traceback" not in result.stderr
     assert calls_by_size(dataset_path) == FORTY and not journals(dataset_path)
 

@@ -5,6 +5,8 @@ import itertools
 import pytest
 import torch
 
+import fib_apply
+
 on_the_cpu_back_end = pytest.mark.skipif(
     torch.cuda.is_available(), reason="the CPU back end is for machines without a GPU"
 )
@@ -12,6 +14,19 @@ on_the_cpu_back_end = pytest.mark.skipif(
 
 def norm_inputs(rows=2, width=128, dtype=torch.bfloat16):
     return torch.randn(rows, width, dtype=dtype), torch.randn(width, dtype=dtype)
+
+
+def norms(*sizes, width=128):
+    """One call of rmsnorm with each number of rows."""
+    import flashinfer
+
+    for rows in sizes:
+        flashinfer.rmsnorm(*norm_inputs(rows, width))
+
+
+def trace_norms(*sizes, root=None, config=None):
+    with fib_apply.enable_tracing(root, config):
+        norms(*sizes)
 
 
 class Decoder:

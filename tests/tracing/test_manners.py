@@ -9,7 +9,7 @@ import torch
 import fib_apply
 from fib_apply.data import TraceSet, reader
 from tests.data import samples
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
+from tests.tracing.calls import Decoder, norms, on_the_cpu_back_end
 from tests.tracing.written import page_table, workloads
 
 pytestmark = on_the_cpu_back_end
@@ -29,10 +29,10 @@ def listed(monkeypatch):
     return paths
 
 
-def test_the_work_of_tracing_definitions_is_linear(flashinfer, dataset_path, listed):
+def test_the_work_of_tracing_definitions_is_linear(dataset_path, listed):
     with fib_apply.enable_tracing():
         for width in range(1, 201):
-            flashinfer.rmsnorm(*norm_inputs(1, 8 * width))
+            norms(1, width=8 * width)
     assert len(workloads(dataset_path)) == 200
     assert len(listed) < 10 * 200  # a scan for each would list 19,900
 
@@ -47,7 +47,7 @@ def test_writers_that_take_turns_store_each_name_once(dataset_path, listed):
     assert len([*dataset_path.rglob("*.json")]) == 200 and len(listed) < 10 * 400
 
 
-def test_the_tracers_thread_builds_no_syntax_tree(flashinfer, dataset_path, monkeypatch):
+def test_the_tracers_thread_builds_no_syntax_tree(dataset_path, monkeypatch):
     """On Python 3.11.7 that can raise SystemError in a thread where Triton is parsing a kernel."""
     threads, parse = set(), ast.parse
 
@@ -58,26 +58,18 @@ def test_the_tracers_thread_builds_no_syntax_tree(flashinfer, dataset_path, monk
     monkeypatch.setattr(ast, "parse", noting)
     for rows in (1, 2):
         with fib_apply.enable_tracing():
-            flashinfer.rmsnorm(*norm_inputs(rows))
+            norms(rows)
             Decoder().step(5)
     assert len(workloads(dataset_path)) == 2 and threads <= {threading.current_thread()}
 
 
-def test_tracing_draws_none_of_the_applications_random_numbers(flashinfer, dataset_path):
+def test_tracing_uses_neither_random_numbers_nor_the_default_device(flashinfer, dataset_path):
     q, k = torch.randn(2, 6, 128, dtype=torch.bfloat16)
     positions, cache = torch.arange(6, dtype=torch.int32), torch.randn(6, 64)
     before = torch.get_rng_state()
-    with fib_apply.enable_tracing():
+    with fib_apply.enable_tracing(), torch.device("meta"):
         flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, 64, cache)
     assert torch.get_rng_state().equal(before)
     ((workload,),) = workloads(dataset_path).values()
-    assert len({*page_table(dataset_path, workload)["positions"]}) > 1
-
-
-def test_the_applications_default_device_does_not_reach_a_workload(flashinfer, dataset_path):
-    q, k = torch.randn(2, 6, 128, dtype=torch.bfloat16)
-    positions, cache = torch.arange(6, dtype=torch.int32), torch.randn(6, 64)
-    with fib_apply.enable_tracing(), torch.device("meta"):
-        flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, 64, cache)
-    ((workload,),) = workloads(dataset_path).values()
-    assert len(page_table(dataset_path, workload)["positions"]) == 6
+    stored = page_table(dataset_path, workload)["positions"]
+    assert len(stored) == 6 and len({*stored}) > 1

@@ -9,48 +9,41 @@ import torch
 
 import fib_apply
 from fib_apply.data import TraceSet
-from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
-from tests.tracing.written import counts, page_table, wait_for_workloads, workloads
+from tests.data.samples import write
+from tests.tracing.calls import Decoder, norm_inputs, norms, on_the_cpu_back_end, trace_norms
+from tests.tracing.written import batch_sizes, calls_by_size, counts, page_table, workloads
 
 pytestmark = on_the_cpu_back_end
 DECODE = "gqa_paged_decode_h4_kv2_d64_ps4"
 
 
-def batch_sizes(root, name):
-    return sorted(workload["axes"]["batch_size"] for workload in workloads(root)[name])
-
-
-def test_each_definition_and_workload_is_written_once(flashinfer, tmp_path, caplog):
+def test_each_definition_and_workload_is_written_once(tmp_path, caplog):
     root = tmp_path / "not" / "there yet"
-    for rows_seen in ([2, 2, 7, 2], [7, 3]):
-        with fib_apply.enable_tracing(root):
-            for rows in rows_seen:
-                flashinfer.rmsnorm(*norm_inputs(rows))
+    trace_norms(2, 2, 7, 2, root=root)
+    trace_norms(7, 3, root=root)
     assert {str(path.relative_to(root)) for path in root.glob("*/*/*")} == {
         "definitions/rmsnorm/rmsnorm_h128.json",
         "workloads/rmsnorm/rmsnorm_h128.jsonl",
         "counts/rmsnorm/rmsnorm_h128.json",
     }
-    assert batch_sizes(root, "rmsnorm_h128") == [2, 3, 7]
-    assert counts(root, "rmsnorm_h128") == [{"calls": 3}, {"calls": 2}, {"calls": 1}]
+    assert calls_by_size(root) == {2: 3, 7: 2, 3: 1}
     assert not caplog.messages
 
 
-def test_nothing_is_written_without_a_call_or_after_the_end(flashinfer, dataset_path):
+def test_nothing_is_written_without_a_call_or_after_the_end(dataset_path):
     fib_apply.enable_tracing()
     fib_apply.disable_tracing()
     fib_apply.disable_tracing()
-    flashinfer.rmsnorm(*norm_inputs())
+    norms(2)
     assert not dataset_path.exists()
 
 
-def test_the_innermost_dataset_gets_the_calls(flashinfer, tmp_path):
+def test_the_innermost_dataset_gets_the_calls(tmp_path):
     with fib_apply.enable_tracing(tmp_path / "outer"):
-        flashinfer.rmsnorm(*norm_inputs(1))
-        with fib_apply.enable_tracing(tmp_path / "inner"):
-            flashinfer.rmsnorm(*norm_inputs(2))
-        flashinfer.rmsnorm(*norm_inputs(1))
-    assert batch_sizes(tmp_path / "inner", "rmsnorm_h128") == [2]
+        norms(1)
+        trace_norms(2, root=tmp_path / "inner")
+        norms(1)
+    assert batch_sizes(tmp_path / "inner") == [2]
     assert counts(tmp_path / "outer", "rmsnorm_h128") == [{"calls": 2}]
 
 
@@ -86,7 +79,7 @@ def test_each_form_of_a_call_is_a_workload_with_its_layout(flashinfer, dataset_p
     assert [origin["form"][1] for origin in origins[1:]] == [["out"], ["in_place"]]
 
 
-def test_one_real_page_table_for_each_batch_size_and_length_bucket(flashinfer, dataset_path):
+def test_one_real_page_table_for_each_batch_size_and_length_bucket(dataset_path):
     decoder = Decoder()
     with fib_apply.enable_tracing():
         steps = [(15, 16), (16, 17), (3, 30), (61, 64), (16, 0, 31), (0, 1)]
@@ -99,7 +92,7 @@ def test_one_real_page_table_for_each_batch_size_and_length_bucket(flashinfer, d
     assert written[0]["inputs"]["sm_scale"] == {"type": "scalar", "value": 0.25}
 
 
-def test_a_graph_is_traced_at_plan_with_its_real_lengths(flashinfer, dataset_path):
+def test_a_graph_is_traced_at_plan_with_its_real_lengths(dataset_path):
     decoder = Decoder(graph_rows=2)
     with fib_apply.enable_tracing():
         warm_up = decoder.step(1, 1)
@@ -114,7 +107,7 @@ def test_a_graph_is_traced_at_plan_with_its_real_lengths(flashinfer, dataset_pat
         assert workload["fib_apply"]["capacity"] == 64 * 4
 
 
-def test_a_plan_alone_is_no_call_outside_graph_mode(flashinfer, dataset_path):
+def test_a_plan_alone_is_no_call_outside_graph_mode(dataset_path):
     decoder = Decoder()
     with fib_apply.enable_tracing():
         decoder.step(1, 1)
@@ -138,7 +131,7 @@ def test_a_call_that_flashinfer_rejects_leaves_no_workload(flashinfer, dataset_p
         with pytest.raises((RuntimeError, ValueError)):
             flashinfer.rmsnorm(x, weight[:64])
         flashinfer.rmsnorm(x[:1], weight)
-    assert batch_sizes(dataset_path, "rmsnorm_h128") == [1]
+    assert batch_sizes(dataset_path) == [1]
 
 
 def test_flashinfer_bench_loads_it_and_reproduces_the_calls(flashinfer, dataset_path):
@@ -184,58 +177,49 @@ def test_a_definition_of_somebody_elses_stays(flashinfer, dataset_path, corpus, 
     assert workload["fib_apply"]["op"]["eps"] == 1e-5
 
 
-def test_a_definition_with_other_tensors_is_not_given_our_workloads(flashinfer, dataset_path):
-    with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(*norm_inputs())
+def test_a_definition_with_other_tensors_is_not_given_our_workloads(dataset_path):
+    trace_norms(2)
     path = dataset_path / "definitions/rmsnorm/rmsnorm_h128.json"
     path.write_text(theirs := path.read_text().replace('"bfloat16"', '"float32"'))
-    with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(*norm_inputs(5))
+    trace_norms(5)
     (renamed,) = set(workloads(dataset_path)) - {"rmsnorm_h128"}
     assert path.read_text() == theirs
     assert renamed.startswith("rmsnorm_h128_") and batch_sizes(dataset_path, renamed) == [5]
 
 
-def test_a_file_that_an_editor_has_touched_is_not_repeated(flashinfer, dataset_path):
-    with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(*norm_inputs(1))
+def test_a_file_that_an_editor_has_touched_is_not_repeated(dataset_path):
+    trace_norms(1)
     for path in dataset_path.rglob("*.json*"):
         text = json.dumps(json.loads(path.read_text()), separators=(" , ", " : "))
         path.write_bytes(f"\ufeff\r\n{text}".encode())
-    with fib_apply.enable_tracing():
-        for rows in (1, 2):
-            flashinfer.rmsnorm(*norm_inputs(rows))
+    trace_norms(1, 2)
     loaded = TraceSet.from_path(dataset_path)
     assert not loaded.problems and len(loaded.definitions) == 1
     assert [each.workload.axes["batch_size"] for each in loaded.workloads["rmsnorm_h128"]] == [1, 2]
 
 
-def test_damaged_counts_start_again_with_one_warning(flashinfer, dataset_path, caplog):
-    path = dataset_path / "counts/rmsnorm/rmsnorm_h128.json"
-    path.parent.mkdir(parents=True)
-    path.write_text('{"torn')
-    with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(*norm_inputs())
+def test_damaged_counts_start_again_with_one_warning(dataset_path, caplog):
+    path = write(dataset_path / "counts/rmsnorm/rmsnorm_h128.json", '{"torn')
+    trace_norms(2)
     (message,) = caplog.messages
     assert str(path) in message
     assert counts(dataset_path, "rmsnorm_h128") == [{"calls": 1}]
 
 
-def test_a_dataset_that_is_deleted_under_a_server_is_begun_again(flashinfer, dataset_path):
-    with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(*norm_inputs(1))
-        wait_for_workloads(dataset_path)
+def test_a_dataset_that_is_deleted_under_a_server_is_begun_again(dataset_path):
+    with fib_apply.enable_tracing() as tracing:
+        norms(1)
+        tracing.flush()
         shutil.rmtree(dataset_path)
-        flashinfer.rmsnorm(*norm_inputs(2))
+        norms(2)
     assert list(TraceSet.from_path(dataset_path).definitions) == ["rmsnorm_h128"]
-    assert batch_sizes(dataset_path, "rmsnorm_h128") == [2]
+    assert batch_sizes(dataset_path) == [2]
 
 
 @pytest.mark.parametrize("blocked", ["", "definitions", "workloads"])
 def test_an_unwritable_folder_costs_one_warning(flashinfer, dataset_path, caplog, blocked):
     """A file stands in the way, since permissions would not stop root."""
-    (dataset_path / blocked).parent.mkdir(exist_ok=True)
-    (dataset_path / blocked).write_text("mine")
+    write(dataset_path / blocked, "mine")
     inputs = [norm_inputs(rows) for rows in (1, 2, 3)]
     with fib_apply.enable_tracing():
         results = [flashinfer.rmsnorm(*each) for each in inputs]

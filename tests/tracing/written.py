@@ -1,11 +1,8 @@
 """Reads a traced dataset without the package's own reader."""
 
 import json
-import time
 
 import safetensors.torch
-
-from fib_apply.data import files
 
 
 def workloads(root):
@@ -23,19 +20,21 @@ def counts(root, name):
     return [json.loads(path.read_text())[each["uuid"]] for each in workloads(root)[name]]
 
 
+def batch_sizes(root, name="rmsnorm_h128"):
+    """Each workload's first axis, in the order of writing."""
+    return [next(iter(each["axes"].values())) for each in workloads(root).get(name, [])]
+
+
+def calls_by_size(root, name="rmsnorm_h128"):
+    """No size may have been written twice, and none may have replays."""
+    sizes, tallies = batch_sizes(root, name), counts(root, name)
+    assert len(sizes) == len({*sizes}) and all([*each] == ["calls"] for each in tallies)
+    return {size: each["calls"] for size, each in zip(sizes, tallies, strict=True)}
+
+
 def page_table(root, workload):
     return {
         name: safetensors.torch.load_file(root / spec["path"])[spec["tensor_key"]].tolist()
         for name, spec in workload["inputs"].items()
         if spec["type"] == "safetensors"
     }
-
-
-def wait_for_workloads(root):
-    """Until the writer has put one on disk, and let go of the dataset."""
-    for _ in range(6000):
-        if any(root.glob("workloads/*/*.jsonl")):
-            with files.locked(root):
-                return
-        time.sleep(0.02)
-    raise AssertionError(f"nothing was written to {root}")
