@@ -7,6 +7,7 @@ ends, nobody made one. Only one deletion can succeed, so there is at most one re
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -37,8 +38,7 @@ def watch() -> None:
     if not _owner and not _is_worker():
         _create_marker()
     if _is_owner():
-        message = _message()
-        after_workers(lambda: _delete_marker() and warn_once(message))
+        after_workers(functools.partial(_report, _message()))
 
 
 def watch_command() -> None:
@@ -78,7 +78,7 @@ def ignore() -> None:
         _delete_marker()
 
 
-def after_workers(function: Callable[[], object]) -> None:
+def after_workers(function: Callable[[], None]) -> None:
     """Call `function` as this process exits, once multiprocessing has ended its workers."""
     pid = os.getpid()
 
@@ -135,3 +135,8 @@ def _message() -> str:
         f"{' and '.join(toggles) or 'fib_apply'} had no effect. Check that it uses an op that has "
         "an adapter; if it does so in worker processes, start it with `fib-apply exec -- COMMAND`."
     )
+
+
+def _report(message: str) -> None:
+    if _delete_marker():
+        warn_once(message)

@@ -97,10 +97,11 @@ def weigh(
     deciding: dict[str, set[Source]] = defaultdict(set)
     verdicts = {}
     for candidate, source, support_at in candidates:
-        if any(each.supersedes(source) for each in deciding[candidate.name]):
+        newer = deciding[candidate.name]
+        if source not in newer and any(each.supersedes(source) for each in newer):
             verdicts[candidate] = ranges.SUPERSEDED
         elif support := support_at(size, captured):
-            deciding[candidate.name].add(source)
+            newer.add(source)
             toll = 0.0 if under_capture in (None, candidate) else CAPTURE_CHECK_MICROSECONDS
             verdicts[candidate] = (
                 ranges.SWITCHED_OFF

@@ -1,6 +1,7 @@
 """Chooses a solution for each call from a dataset's evidence and the shipped evidence."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -153,7 +154,11 @@ class Table:
     def _line_up(self, gpu_model: str, op: Op, form: Form) -> Lineup:
         limits = self._configs.get(op.name)
         assert limits is not None
-        findings = (each for each in self._findings(gpu_model, op) if each.evidence.form == form)
+        by_sweep = defaultdict(list)  # which keeps a sweep's configurations together
+        for finding in self._findings(gpu_model, op):
+            if (evidence := finding.evidence).form == form:
+                by_sweep[finding.solution, evidence.digest, evidence.sweep].append(finding)
+        findings = itertools.chain(*by_sweep.values())
         objection_to = functools.cache(functools.partial(self._objection, op, form))
         sweeps: dict[tuple[str, str], Sweep] = {}
         barred, results = {}, []
@@ -211,8 +216,8 @@ def weigh_modes(sweeps: Sequence[Sweep], size: Size, margin: float) -> tuple[Ver
 
 def _candidates(sweeps: Sequence[Sweep]) -> list[Measured]:
     return [
-        (candidate, Source(number), curve.support)
-        for number, sweep in enumerate(sweeps)
+        (candidate, source, curve.support)
+        for source, sweep in zip(map(Source, itertools.count()), sweeps, strict=False)
         for candidate, curve in sweep
     ]
 
