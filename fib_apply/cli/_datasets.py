@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ _LISTS = "`fib-apply show` lists them, and `fib-apply validate` the unreadable o
 FOLDERS = ("definitions", "solutions", "workloads", "traces", "evidence", "bans")
 
 
-def add_local(parser: argparse.ArgumentParser, repeatable: bool) -> None:
+def add_local(parser: argparse.ArgumentParser, repeatable: bool = False) -> None:
     parser.add_argument(
         "--local",
         metavar="PATH",
@@ -47,13 +48,16 @@ def is_dataset(root: Path) -> bool:
     return any((root / folder).is_dir() or (root / folder).is_symlink() for folder in FOLDERS)
 
 
+def existing_root(given: str | None) -> Path:
+    root = settings.dataset_path(given)
+    _recover(root)
+    if not is_dataset(root):
+        raise UserError(f"{root} is not a dataset: it has none of {'/, '.join(FOLDERS)}/")
+    return root
+
+
 def existing_roots(paths: list[str] | None) -> list[Path]:
-    roots = [settings.dataset_path(path) for path in paths or [""]]
-    for root in roots:
-        _recover(root)
-        if not is_dataset(root):
-            raise UserError(f"{root} is not a dataset: it has none of {'/, '.join(FOLDERS)}/")
-    return roots
+    return [existing_root(path) for path in paths or [""]]
 
 
 def _recover(root: Path) -> None:
@@ -74,7 +78,11 @@ def definitions(root: Path) -> "dict[str, Definition]":
 def find_definition(root: Path, name: str) -> "Definition":
     known = definitions(root)
     if name not in known:
-        close = " or ".join(difflib.get_close_matches(name.lower(), known))
-        hint = f"Did you mean {close}?" if close else _LISTS
+        hint = suggestion(name, known) or _LISTS
         raise UserError(f"{root} has no definition named {name!r}. {hint}")
     return known[name]
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = " or ".join(difflib.get_close_matches(name.lower(), known))
+    return close and f"Did you mean {close}?"

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", type=Path, help="a source file, or a folder of them")
     add("--definition", metavar="NAME", required=True, help="what the kernel computes")
-    _datasets.add_local(parser, repeatable=False)
+    _datasets.add_local(parser)
     add("--name", help="unique in the dataset (default: the definition's, then the entry file's)")
     add("--author", help="default: your user name")
     add("--description", metavar="TEXT", help="shown in reports")

@@ -6,7 +6,7 @@ is lifted. A running process keeps its choices, and a captured graph its kernels
 
 import argparse
 import datetime
-import difflib
+import json
 from pathlib import Path
 
 from fib_apply import settings
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--reason", metavar="TEXT", help="why, for whoever finds the ban")
     either("--lift", action="store_true", help="let it serve again")
-    _datasets.add_local(parser, repeatable=False)
+    _datasets.add_local(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -47,8 +47,8 @@ def main(options: argparse.Namespace) -> int:
 def _ban(root: Path, name: str, reason: str) -> None:
     from fib_apply.evidence.failures import Ban, Bans, write_ban
 
-    for ban in Bans(root).on(name).values():
-        print(f"{ban}\nThat ban stays as it is. Lift it first to give another reason.")
+    if existing := [*Bans(root).on(name).values()]:
+        print(f"{existing[0]}\nThat ban stays as it is. Lift it first to give another reason.")
         return
     _require_known(root, name)
     new = not root.exists()
@@ -78,16 +78,13 @@ def _lift(root: Path, name: str) -> None:
 
 
 def _require_known(root: Path, name: str) -> None:
-    import orjson
-
     from fib_apply import fingerprint
     from fib_apply.data.reader import read_solutions
     from fib_apply.evidence.currency import digest_of
 
     # Not from the catalogue alone: whoever bans a kernel may have no Triton.
-    kernels = orjson.loads((fingerprint.FOLDER / "kernels" / "fingerprints.json").read_bytes())
+    kernels = json.loads((fingerprint.FOLDER / "kernels" / "fingerprints.json").read_bytes())
     known = {*kernels, *(each.name for each in read_solutions(root))}
     if name not in known and not digest_of(name):
-        close = " or ".join(difflib.get_close_matches(name.lower(), known))
-        hint = f"Did you mean {close}?" if close else "`fib-apply explain` names those that serve."
+        hint = _datasets.suggestion(name, known) or "`fib-apply explain` names those that serve."
         raise UserError(f"{root} has no solution named {name!r}. {printable(hint)}")

@@ -12,12 +12,13 @@ from typing import Any
 from fib_apply import settings
 from fib_apply.cli import _datasets
 from fib_apply.log import printable
+from fib_apply.report.text import counts_in_words
 
 EXAMPLE = "fib-apply doctor --json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _datasets.add_local(parser, repeatable=False)
+    _datasets.add_local(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--check",
@@ -32,7 +33,7 @@ def main(options: argparse.Namespace) -> int:
     from fib_apply.report.survey import Survey
 
     if options.check and options.local:  # even where the shipped evidence would serve
-        _datasets.existing_roots([options.local])
+        _datasets.existing_root(options.local)
     facts = doctor_facts(Survey(settings.dataset_path(options.local)))
     if options.json:
         print(json.dumps(facts, indent=2))
@@ -53,8 +54,6 @@ def _verdict(facts: Mapping[str, Any]) -> str:
 
 
 def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    from fib_apply.report.survey import in_words
-
     gpu, dataset, evidence = facts["gpu"], facts["dataset"], facts["evidence"]
     count = f"{gpu['count']} x" if gpu["count"] else "none, so"
     yield "GPU", f"{count} {gpu['name']}, model {gpu['model']}"
@@ -67,12 +66,14 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield state.title(), _listed(n for n, each in facts["adapters"].items() if each == state)
     if "off" in facts["adapters"].values():
         yield "Off", f"torch's linear, which {settings.PATCH_TORCH}=1 adapts"
-    counts = in_words({kind: dataset[kind] for kind in ("definitions", "workloads", "solutions")})
+    counts = counts_in_words(
+        {kind: dataset[kind] for kind in ("definitions", "workloads", "solutions")}
+    )
     yield "Dataset", f"{dataset['path']}: {counts if dataset['exists'] else 'no such folder yet'}"
     if dataset["problems"]:
         yield "", f"faulty records: {dataset['problems']}, which `fib-apply validate` lists"
-    yield "Evidence", f"in the dataset: {in_words(evidence['dataset'])}"
-    yield "", f"shipped: {in_words(evidence['shipped'])}"
+    yield "Evidence", f"in the dataset: {counts_in_words(evidence['dataset'])}"
+    yield "", f"shipped: {counts_in_words(evidence['shipped'])}"
     yield "Winning", _listed(evidence["winning"]) or "none"
     yield "Unmeasured", _listed(evidence["unmeasured"])
     yield "Banned", _listed(ban["solution"] for ban in facts["bans"])

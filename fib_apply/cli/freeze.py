@@ -15,6 +15,7 @@ from fib_apply import settings
 from fib_apply.cli import _datasets
 from fib_apply.errors import UserError
 from fib_apply.log import printable
+from fib_apply.report.text import versions_in_words
 
 if TYPE_CHECKING:
     from fib_apply.evidence.freezing import Frozen
@@ -24,11 +25,11 @@ EXAMPLE = "fib-apply freeze --output frozen"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FOLDER", required=True, help="a new or empty folder")
-    _datasets.add_local(parser, repeatable=False)
+    _datasets.add_local(parser)
 
 
 def main(options: argparse.Namespace) -> int:
-    (root,) = _datasets.existing_roots([options.local])
+    root = _datasets.existing_root(options.local)
     output = _output(options.output, root)
     from fib_apply.data.patterns import warn_of_idle_patterns
     from fib_apply.evidence.freezing import Frozen
@@ -65,8 +66,7 @@ def _describe(frozen: "Frozen", output: Path) -> None:
     machines = defaultdict(set)
     for _, _, (_, evidence, trace) in frozen.lines:
         libs = version_key(trace["evaluation"]["environment"]["libs"])
-        versions = ", ".join(map(" ".join, sorted(libs.items())))
-        machines[f"{evidence.gpu} with {versions}"].add(trace["definition"])
+        machines[f"{evidence.gpu} with {versions_in_words(libs)}"].add(trace["definition"])
     for machine, names in sorted(machines.items()):
         print(f"  {len(names)} definitions for {printable(machine)}")
     for reason, count in (+frozen.left_out).items():

@@ -50,17 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    if options.action == "visualize":
-        return _visualize(options)
-    if options.action == "export":
-        return _export(options)
+    actions = {"visualize": _visualize, "export": _export, "merge": _merge}
+    return actions.get(options.action, _print_table)(options)
+
+
+def _print_table(options: argparse.Namespace) -> int:
     roots = _datasets.existing_roots(options.local)
-    if options.action == "merge":
-        output = _merge_output(options.output, roots)
-        skipped = _merge(roots, output)
-        remark = f", without the {skipped} records or files listed" if skipped else ""
-        print(f"Merged {len(roots)} datasets into {output}{remark}.")
-        return int(bool(skipped))
     from fib_apply.data import TraceSet
     from fib_apply.report import results
 
@@ -90,10 +85,8 @@ def _export(options: argparse.Namespace) -> int:
         exported = export.leaderboards(root, title, options.gpu)
     if faulty := exported["faulty_records"]:
         print(f"Faulty records: {faulty}. `fib-apply validate` lists them.", file=sys.stderr)
-    is_csv = (
-        options.format == "csv" if options.format else output and output.suffix.lower() == ".csv"
-    )
-    text = export.as_csv(exported) if is_csv else export.as_json(exported)
+    by_suffix = "csv" if output and output.suffix.lower() == ".csv" else "json"
+    text = (export.as_csv if (options.format or by_suffix) == "csv" else export.as_json)(exported)
     if output:
         output.write_bytes(text.encode())
         print(f"Wrote {len(exported['leaderboards'])} leaderboards to {output}.")
@@ -123,21 +116,25 @@ def _one_dataset(given: list[str] | None) -> Iterator[tuple[Path, str]]:
         yield roots[0], title
         return
     with tempfile.TemporaryDirectory() as merged:
-        _merge(roots, Path(merged))
+        _copy(roots, Path(merged))
         yield Path(merged), title
 
 
-def _merge_output(given: str, roots: list[Path]) -> Path:
-    if not given:
+def _merge(options: argparse.Namespace) -> int:
+    roots = _datasets.existing_roots(options.local)
+    if not options.output:
         raise UserError("--output is empty")
-    output = _datasets.folder(given)
+    output = _datasets.folder(options.output)
     for part in (root / name for root in roots for name in _datasets.FOLDERS):
         if output.resolve().is_relative_to(os.path.realpath(part)):
             raise UserError(f"--output is inside {part}, whose records it would be mixed with")
-    return output
+    skipped = _copy(roots, output)
+    remark = f", without the {skipped} records or files listed" if skipped else ""
+    print(f"Merged {len(roots)} datasets into {output}{remark}.")
+    return int(bool(skipped))
 
 
-def _merge(roots: list[Path], output: Path) -> int:
+def _copy(roots: list[Path], output: Path) -> int:
     """Returns how many records were left out."""
     from fib_apply.data.merging import DatasetMerge
 

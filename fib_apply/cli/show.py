@@ -13,7 +13,7 @@ EXAMPLE = "fib-apply show rmsnorm_h4096 > kernel.py"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="a definition (default: list them)")
-    _datasets.add_local(parser, repeatable=False)
+    _datasets.add_local(parser)
 
 
 def main(options: argparse.Namespace) -> int:

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "       %(prog)s [-h] [--local PATH] [--cpu] --model CONFIG [--tp N] [--page-size N]"
     )
     add = parser.add_argument
-    _datasets.add_local(parser, repeatable=False)
+    _datasets.add_local(parser)
     add("--seconds", metavar="N", type=float, help="stop COMMAND after this long")
     add("--model", metavar="CONFIG", help="a config.json or its folder; no weights are needed")
     add("--tp", metavar="N", type=int, help="the model's tensor-parallel ranks (1)")
@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
     from fib_apply.bench.scheduling.workers import child_environment
     from fib_apply.data import files
     from fib_apply.report.terminal import run_and_report
-    from fib_apply.tuning import saving, summary
+    from fib_apply.tuning import saving
     from fib_apply.tuning.command import run
 
     root = _datasets.folder(options.local)
@@ -61,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
     before = saving.read_counts(root)
     status = run(
         [sys.executable, "-m", "fib_apply", *launcher, *traced_command],
-        child_environment(**{settings.TRACING: "1", "FIB_DATASET_PATH": str(root)}),
+        child_environment(**{settings.TRACING: "1", settings.DATASET_PATH: str(root)}),
         options.seconds,
     )
     counts = saving.counts_since(before, root)
@@ -77,7 +77,7 @@ def main(options: argparse.Namespace) -> int:
     if not any(outcome.sizes for _, outcome in run_and_report(root, config, resume=True)):
         raise UserError("no solution passed on the traced calls, or none could be measured")
     switch = _switch(root, launcher + (command or ["COMMAND"]))
-    summary.show(saving.estimate(root, counts), bool(command), switch)
+    saving.show(saving.estimate(root, counts), bool(command), switch)
     return 0
 
 
@@ -98,17 +98,12 @@ def _model_command(options: argparse.Namespace) -> list[str]:
     from fib_apply.tuning.model import read_layer
 
     layer = read_layer(options.model, options.tp or 1).model_dump_json()
-    return [
-        sys.executable,
-        "-m",
-        "fib_apply.tuning.model_calls",
-        layer,
-        str(options.page_size or 1),
-    ]
+    page_size = str(options.page_size or 1)
+    return [sys.executable, "-m", "fib_apply.tuning.model_calls", layer, page_size]
 
 
 def _switch(root: Path, arguments: list[str]) -> str:
-    variables = {settings.APPLY: "1", "FIB_DATASET_PATH": str(root)}
+    variables = {settings.APPLY: "1", settings.DATASET_PATH: str(root)}
     variables |= {name: os.environ[name] for name in _CHOICES if os.environ.get(name)}
     assignments = (f"{name}={shlex.quote(value)}" for name, value in variables.items())
     return " ".join([*assignments, "fib-apply", shlex.join(arguments)])

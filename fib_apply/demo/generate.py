@@ -1,17 +1,15 @@
-"""Continues a prompt greedily. Prints a JSON line of tokens per second, and saves the logits."""
+"""Continues a prompt greedily."""
 
-import argparse
-import json
 import statistics
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fib_apply.demo.checkpoint import Checkpoint
-from fib_apply.demo.llama import Batch, Cache, device_and_modes, shuffled_cache
+from fib_apply.demo.llama import Batch, Cache, Measurement, device_and_modes, shuffled_cache
 from fib_apply.demo.weights import Model
 
 PROMPT_CHUNK = 256
@@ -55,27 +53,12 @@ def generate(
     return statistics.median(seconds), torch.cat(rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("logits", help="the file to save them in")
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("most_tokens", type=int)
-    parser.add_argument("prompt", type=int, nargs="+", metavar="TOKEN")
-    options = parser.parse_args()
+def measure(folder: str, most_tokens: int, prompt: list[int]) -> Iterator[Measurement]:
     device, modes = device_and_modes()
-    torch.set_grad_enabled(False)
-    checkpoint = Checkpoint(options.folder)
+    checkpoint = Checkpoint(Path(folder))
     model = checkpoint.load(device)
-    rates, logits = {}, {}
     for mode in modes:
-        name = f"1x{len(options.prompt)} {mode}"
-        seconds, logits[name] = generate(
-            model, options.prompt, options.most_tokens, checkpoint.end_tokens, mode == "graph"
+        seconds, logits = generate(
+            model, prompt, most_tokens, checkpoint.end_tokens, mode == "graph"
         )
-        rates[name] = 1 / seconds
-    torch.save(logits, options.logits)
-    print(json.dumps(rates))
-
-
-if __name__ == "__main__":
-    main()
+        yield f"1x{len(prompt)} {mode}", 1 / seconds, logits

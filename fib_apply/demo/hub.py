@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, snapshot_download
 
-from fib_apply.demo.checkpoint import explained, read_config
+from fib_apply.demo.checkpoint import read_config
 from fib_apply.errors import UserError
 
 NEEDED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"]
@@ -31,12 +30,8 @@ def folder_of(model: str) -> Path:
 
 def _download(model: str, patterns: list[str]) -> Path:
     try:
-        with explained(f"cannot get {model!r}"):
-            folder = huggingface_hub.snapshot_download(
-                model, allow_patterns=patterns, ignore_patterns="*/*"
-            )
-    except UserError as error:
-        causes = (text for kind, text in CAUSES.items() if isinstance(error.__cause__, kind))
-        cause = next(causes, None)
-        raise Unavailable(f"cannot get {model!r}: {cause}" if cause else str(error)) from error
-    return Path(folder)
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the client's are of many kinds
+        known = (text for kind, text in CAUSES.items() if isinstance(error, kind))
+        cause = next(known, " ".join(str(error).split()))
+        raise Unavailable(f"cannot get {model!r}: {cause}") from error

@@ -9,6 +9,8 @@ from torch.nn.functional import linear
 
 from fib_apply.demo.weights import Model
 
+Measurement = tuple[str, float, Tensor]  # a batch and mode, its tokens per second, and its logits
+
 
 class Cache:
     """Keys and values in pages of one token, and whatever else a model's batches share."""

@@ -1,7 +1,7 @@
 """The two programs that the tour can take through the three steps."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,9 +17,9 @@ MOST_TRAINED_ERROR = 0.15
 
 class DemoModel(NamedTuple):
     description: str
-    module: str  # its first argument is the file for its logits
-    traced_arguments: list[str]
-    timed_arguments: list[str]
+    module: str  # its `measure` takes these arguments, which go through JSON
+    traced_arguments: list[Any]
+    timed_arguments: list[Any]
     eps: float
     most_logit_error: float
     # If it generates text, its logits have a row for each new token.
@@ -32,12 +32,12 @@ def synthetic(size: str | None) -> DemoModel:
     size = size or ("1b" if on_gpu else "tiny")
     if size != "tiny" and not on_gpu:
         raise UserError(f"the {size} model needs a GPU; the tiny one does not")
-    batches = ["1x512", "16x1024", "64x1024"] if on_gpu else ["2x20"]
+    batches = [(1, 512), (16, 1024), (64, 1024)] if on_gpu else [(2, 20)]
     return DemoModel(
         f"a Llama-shaped model ({size}, random weights)",
         "fib_apply.demo.synthetic",
-        [size, "4", *batches],
-        [size, "48" if on_gpu else "4", *batches],
+        [size, 4, batches],
+        [size, 48 if on_gpu else 4, batches],
         RANDOM_EPS,
         MOST_RANDOM_ERROR,
     )
@@ -56,7 +56,7 @@ def pretrained(model: str, prompt: str | None, most_tokens: int | None) -> DemoM
     tokenizer = Tokenizer(checkpoint)
     prompt = tokenizer.default_prompt if prompt is None else prompt
     tokens = tokenizer.encode(prompt, most_tokens)
-    arguments = [*map(str, (checkpoint.folder.absolute(), most_tokens, *tokens))]
+    arguments = [str(checkpoint.folder.absolute()), most_tokens, tokens]
     return DemoModel(
         model,
         "fib_apply.demo.generate",

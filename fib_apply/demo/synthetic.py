@@ -1,18 +1,17 @@
-"""Decodes with random weights. Prints a JSON line of tokens per second, and saves the logits.
+"""Decodes with random weights.
 
 Each step samples, but is fed tokens fixed in advance, so that two runs' logits can be compared.
 """
 
-import argparse
-import json
 import statistics
 import time
+from collections.abc import Iterator
 
 import flashinfer
 import torch
 from torch import Tensor
 
-from fib_apply.demo.llama import Batch, device_and_modes, shuffled_cache
+from fib_apply.demo.llama import Batch, Measurement, device_and_modes, shuffled_cache
 from fib_apply.demo.weights import SHAPES, Model, random_model
 
 TOP_K, TOP_P = 50, 0.9
@@ -45,27 +44,12 @@ def decode(model: Model, size: int, context: int, steps: int, graph: bool) -> tu
     return statistics.median(seconds), logits.float().cpu()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("logits", help="the file to save them in")
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("steps", type=int)
-    parser.add_argument("batches", nargs="+", metavar="SIZExCONTEXT")
-    options = parser.parse_args()
+def measure(shape: str, steps: int, batches: list[list[int]]) -> Iterator[Measurement]:
+    """Each batch is a size and a context."""
     device, modes = device_and_modes()
     torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    model = random_model(SHAPES[options.shape], device)
-    rates, logits = {}, {}
-    for batch in options.batches:
-        size, context = map(int, batch.split("x"))
+    model = random_model(SHAPES[shape], device)
+    for size, context in batches:
         for mode in modes:
-            name = f"{batch} {mode}"
-            seconds, logits[name] = decode(model, size, context, options.steps, mode == "graph")
-            rates[name] = size / seconds
-    torch.save(logits, options.logits)
-    print(json.dumps(rates))
-
-
-if __name__ == "__main__":
-    main()
+            seconds, logits = decode(model, size, context, steps, mode == "graph")
+            yield f"{size}x{context} {mode}", size / seconds, logits

@@ -1,13 +1,13 @@
 """Takes the decode loop through the three steps in a scratch dataset, and narrates them."""
 
+import json
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import orjson
 import torch
 from rich import box
 from rich.table import Table
@@ -18,20 +18,25 @@ from fib_apply.bench.scheduling.workers import child_environment
 from fib_apply.data import BuildSpec, Solution, SourceFile, SupportedLanguages, TraceSet
 from fib_apply.demo.subjects import DemoModel
 from fib_apply.errors import UserError
-from fib_apply.report.terminal import plain_console, run_and_report
-from fib_apply.tracing import workloads
+from fib_apply.report.terminal import NARROW, plain_console, run_and_report
+from fib_apply.report.traced import counts_of
 
-# Runs the model as `fib-apply exec` would, then reports the counters too.
+# Runs the model as `fib-apply exec` would, and saves its measurements and the counters.
 LAUNCHER = """
-import json, runpy, sys, fib_apply, fib_apply.cpu_backend
-if sys.argv.pop(1) == "cpu":
+import importlib, json, sys, fib_apply, fib_apply.cpu_backend, torch
+if not torch.cuda.is_available():
     fib_apply.cpu_backend.install()
 else:  # the run is too short to time if it begins while kernels are being built
-    import flashinfer, torch
+    import flashinfer
     torch.cuda.init()
     fib_apply.wait_for_builds()
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
-print(json.dumps(fib_apply.stats()))
+module, arguments, output = sys.argv[1:]
+torch.set_grad_enabled(False)
+rates, logits = {}, {}
+for name, rate, values in importlib.import_module(module).measure(*json.loads(arguments)):
+    rates[name], logits[name] = rate, values
+stats = fib_apply.stats()
+torch.save((rates, logits, stats["hits"], stats["misses"]), output)
 """
 WRONG_EPS = """
 import torch
@@ -43,24 +48,37 @@ def run(hidden_states, weight):
 
 class DemoRun(NamedTuple):
     rates: dict[str, float]
-    stats: dict[str, int]
     logits: dict[str, torch.Tensor]
+    hits: int
+    misses: int
 
 
 def tour(subject: DemoModel) -> int:
     on_gpu, patch_torch = torch.cuda.is_available(), settings.toggle(settings.PATCH_TORCH)
-    say = plain_console().print
+    say = plain_console(width=NARROW).print
     if not on_gpu:
         say(
             "There is no GPU, so flashinfer runs on the CPU back end and Triton interprets the "
             "kernels.\nThey are checked for real, but they are slow, and the speeds mean nothing.\n"
         )
     with tempfile.TemporaryDirectory(prefix="fib-apply-demo-") as scratch:
-        root, logits = Path(scratch, "dataset"), Path(scratch, "logits.pt")
-        launch = ["gpu" if on_gpu else "cpu", subject.module, str(logits)]
+        root, output = Path(scratch, "dataset"), Path(scratch, "run.pt")
 
-        def model(arguments: list[str], **variables: str) -> DemoRun:
-            return _run_model(launch + arguments, logits, FIB_DATASET_PATH=str(root), **variables)
+        def model(arguments: list[Any], **variables: str) -> DemoRun:
+            command = [
+                sys.executable,
+                "-c",
+                LAUNCHER,
+                subject.module,
+                json.dumps(arguments),
+                str(output),
+            ]
+            environment = child_environment(FIB_DATASET_PATH=str(root), **variables)
+            if subprocess.run(command, env=environment, stdout=subprocess.DEVNULL).returncode:
+                raise UserError(
+                    "the model failed, as shown above. Without a GPU, it needs the `cpu` extra."
+                )
+            return DemoRun(*torch.load(output))
 
         say(f"1. Trace: {settings.TRACING}=1, on {subject.description}")
         model(subject.traced_arguments, **{settings.TRACING: "1"})
@@ -69,7 +87,7 @@ def tour(subject: DemoModel) -> int:
 
         say("2. Measure: fib-apply run. To show a refusal, we add a solution with the wrong eps.")
         _add_wrong_solution(dataset, 1e-5 if subject.eps < 5e-6 else 1e-6)
-        run_and_report(root, BenchmarkConfig(num_trials=3 if on_gpu else 1))
+        run_and_report(root, BenchmarkConfig(num_trials=3 if on_gpu else 1), width=NARROW)
 
         forced = {} if on_gpu else {"FIB_MIN_SPEEDUP": "0"}
         toggles = [settings.APPLY] if subject.decode else [settings.APPLY, settings.SAMPLING]
@@ -90,29 +108,15 @@ def tour(subject: DemoModel) -> int:
 
 
 def _compare(subject: DemoModel, before: DemoRun, after: DemoRun) -> None:
-    say = plain_console().print
+    say = plain_console(width=NARROW).print
     error_of = _error_until_parting if subject.decode else _error
     errors = {name: error_of(before.logits[name], after.logits[name]) for name in before.logits}
     for line in _texts(subject, before, after):
         say(line, soft_wrap=True)
     say(_speeds(before, after, errors))
-    say(f"{after.stats['hits']} calls were substituted; {after.stats['misses']} had no winner.")
+    say(f"{after.hits} calls were substituted; {after.misses} had no winner.")
     if not all(error <= subject.most_logit_error for error in errors.values()):
         raise UserError("the logits differ by more than rounding explains. Please report this.")
-
-
-def _run_model(arguments: list[str], logits: Path, **variables: str) -> DemoRun:
-    finished = subprocess.run(
-        [sys.executable, "-c", LAUNCHER, *arguments],
-        env=child_environment(**variables),
-        stdout=subprocess.PIPE,
-    )
-    if finished.returncode:
-        raise UserError(
-            "the model failed, as shown above. Without a GPU, it needs the `cpu` extra."
-        )
-    rates, stats = map(orjson.loads, finished.stdout.splitlines()[-2:])
-    return DemoRun(rates, stats, torch.load(logits))
 
 
 def _error(before: torch.Tensor, after: torch.Tensor) -> float:
@@ -153,12 +157,12 @@ def _add_wrong_solution(dataset: TraceSet, eps: float) -> None:
 
 
 def _traced(dataset: TraceSet) -> Table:
-    assert dataset.root is not None
     table = Table("Definition", "Workloads", "Calls", "Replays", box=box.SIMPLE_HEAD)
-    for name, definition in dataset.definitions.items():
-        counts = workloads.read_counts(workloads.counts_path(dataset.root, definition)).values()
-        totals = (sum(each.get(kind, 0) for each in counts) for kind in ("calls", "replays"))
-        table.add_row(name, str(len(dataset.workloads[name])), *map(str, totals))
+    counts = counts_of(dataset)
+    for name in dataset.definitions:
+        own = [count for (definition, _), count in counts.items() if definition == name]
+        totals = (sum(each[kind] for each in own) for kind in ("calls", "replays"))
+        table.add_row(name, str(len(own)), *map(str, totals))
     return table
 
 

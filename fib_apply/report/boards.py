@@ -6,16 +6,17 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
 from fib_apply.evidence.currency import CURRENT, IMPORTED, version_key
+from fib_apply.evidence.failures import Bans
 from fib_apply.evidence.migration import identity
 from fib_apply.evidence.records import REFERENCE, baseline_of
 from fib_apply.report.explanation import call_in_words
-from fib_apply.report.latest import Results, loses, microseconds
-from fib_apply.report.survey import Classified, WorkloadKey, workload_key
+from fib_apply.report.records import Classified, WorkloadKey
+from fib_apply.report.text import versions_in_words
 
 
 class Scope(NamedTuple):
@@ -36,83 +37,88 @@ class Spread(NamedTuple):
     greatest: float
 
 
-class Placing(NamedTuple):
-    solution: str
-    rank: int | None  # None if it passes nowhere
-    device: Spread | None  # the baseline's time over its own
-    host: Spread | None
-    fastest: int  # the workloads on which neither another solution nor the baseline is faster
-    losses: int  # on GPU time, against the baseline
-    passed: int
-    measured: int
-    loosened: bool
+class Placing:
+    """How one solution did, by the result that stands for it on each workload."""
+
+    def __init__(self, records: list[Classified], bans: Bans) -> None:
+        """`records` are in the order of the dataset's lines."""
+        self.solution = records[0].solution
+        self.banned = bool(bans.objection(self.solution))
+        self.latest: dict[WorkloadKey, Classified] = {}
+        for record in records:
+            old = self.latest.get(record.workload_key)
+            if old is None or record.replaces(old):
+                self.latest[record.workload_key] = record
+        latest = self.latest.values()
+        self.measured = len(latest)
+        self.passed = sum(each.trace.is_successful() for each in latest)
+        self.losses = sum(each.loses for each in latest)
+        self.speedups = [each.speedup for each in latest if each.speedup]
+        self.evidence = [each.evidence for each in latest if each.evidence]
+        self.loosened = any(each.loosened for each in self.evidence)
+        # From the clocks that the chart draws, where there are any.
+        on_device = [each.device.ratio for each in self.evidence if each.device]
+        self.device = spread_of(on_device or self.speedups)
+        self.host = spread_of([each.host.ratio for each in self.evidence if each.host])
+        self.rank: int | None = None  # given by its board, unless it passes nowhere
+
+    def merit(self) -> tuple[bool, bool, float]:
+        return self.passed == self.measured, self.passed > 0, self.device.mean if self.device else 0
 
 
 class Board:
-    def __init__(self, scope: Scope, records: list[Classified], siblings: list[Scope]) -> None:
+    def __init__(
+        self, scope: Scope, records: list[Classified], siblings: list[Scope], bans: Bans
+    ) -> None:
         """`siblings` are the scopes of its definition, in order."""
         self.scope, self.records = scope, records
         self.id, self.distinction = _id(scope, siblings), _distinction(scope, siblings)
         first = records[0].evidence
         self.constants = first.op if first else {}
         self.baseline = baseline_of(first.form if first else REFERENCE)
-        self.results: dict[str, Results] = {}
+        by_solution = defaultdict(list)
         for record in records:
-            if (name := record.trace.solution or "") not in self.results:
-                self.results[name] = Results(name)
-            self.results[name].add(record)
+            by_solution[record.solution].append(record)
+        self._placings = {name: Placing(own, bans) for name, own in by_solution.items()}
+        self.entries = sorted(self._placings.values(), key=Placing.merit, reverse=True)
+        self.ranked = sum(bool(entry.passed) for entry in self.entries)
         self._times: dict[WorkloadKey, list[float]] = defaultdict(list)
-        for results in self.results.values():
-            for key, record in results.latest.items():
-                if time := microseconds(record)[0]:
+        for rank, entry in enumerate(self.entries, 1):
+            entry.rank = rank if entry.passed else None
+            for key, record in entry.latest.items():
+                if time := record.microseconds[0]:
                     bisect.insort(self._times[key], time)
-        order = sorted(self.results.values(), key=_merit, reverse=True)
-        self.ranked = sum(bool(each.passed) for each in order)
-        self.entries = [self._entry(each, rank) for rank, each in enumerate(order, 1)]
 
     @property
     def versions(self) -> list[str]:
         """Imported results may have been measured with several sets."""
         if self.scope.versions:
             return [", ".join(self.scope.versions)]
-        return sorted({versions_in_words(libs_of(each)) for each in self.records} - {""})
+        return versions_of(self.records)
 
     def latest(self, record: Classified) -> Classified:
         """The result that stands for the same solution on the same workload."""
-        return self.results[record.trace.solution or ""].latest[workload_key(record.trace)]
+        return self._placings[record.solution].latest[record.workload_key]
 
     def place(self, record: Classified) -> tuple[int, int]:
-        """A result's rank, and among how many. Without a time, 0 of 0.
-
-        Its rivals are the other solutions that passed on its workload.
-        """
-        if not (time := microseconds(record)[0]):
+        """A result's rank among the solutions that passed on its workload, and their number."""
+        if not (time := record.microseconds[0]):
             return 0, 0
-        times, own = self._times[workload_key(record.trace)], microseconds(self.latest(record))[0]
+        times, own = self._times[record.workload_key], self.latest(record).microseconds[0]
         ahead = bisect.bisect_left(times, time) - bool(own and own < time)
         return ahead + 1, len(times) + (not own)
 
-    def _entry(self, results: Results, rank: int) -> Placing:
-        timed = {key: microseconds(record) for key, record in results.latest.items()}
-        evidence = results.evidence
-        return Placing(
-            results.solution,
-            rank if results.passed else None,
-            _spread(_ratios(results)),
-            _spread([each.host.ratio for each in evidence if each.host]),
-            sum(
-                own == min(self._times[key][0], baseline or own)
-                for key, (own, baseline) in timed.items()
-                if own
-            ),
-            sum(map(loses, results.latest.values())),
-            results.passed,
-            len(results.latest),
-            any(each.loosened for each in evidence),
-        )
+    def fastest_on(self, entry: Placing) -> int:
+        """The workloads on which neither another solution nor the baseline is faster."""
+        count = 0
+        for key, record in entry.latest.items():
+            own, baseline = record.microseconds
+            if own and own == min(self._times[key][0], baseline or own):
+                count += 1
+        return count
 
 
-def boards_of(records: Iterable[Classified]) -> list[Board]:
+def boards_of(records: Iterable[Classified], bans: Bans) -> list[Board]:
     """Current evidence is first and imported last. Within each, they go by definition."""
     groups: dict[Scope, list[Classified]] = defaultdict(list)
     for record in records:
@@ -124,22 +130,20 @@ def boards_of(records: Iterable[Classified]) -> list[Board]:
     siblings = defaultdict(list)
     for scope in order:
         siblings[scope.definition].append(scope)
-    return [Board(scope, groups[scope], siblings[scope.definition]) for scope in order]
+    return [Board(scope, groups[scope], siblings[scope.definition], bans) for scope in order]
 
 
-def libs_of(record: Classified) -> dict[str, str]:
-    assert record.trace.evaluation
-    return record.trace.evaluation.environment.libs
+def spread_of(ratios: Sequence[float]) -> Spread | None:
+    return Spread(geometric_mean(ratios), min(ratios), max(ratios)) if ratios else None
 
 
-def versions_in_words(libs: Mapping[str, str]) -> str:
-    return ", ".join(map(" ".join, sorted(libs.items())))
+def versions_of(records: Iterable[Classified]) -> list[str]:
+    return sorted({versions_in_words(each.evaluation.environment.libs) for each in records} - {""})
 
 
 def _scope(record: Classified) -> Scope:
     trace, freshness, ours = record
-    assert trace.evaluation
-    environment = trace.evaluation.environment
+    environment = record.evaluation.environment
     if ours is None:
         return Scope(trace.definition, freshness, environment.hardware)
     op = tuple(f"{name}={value}" for name, value in sorted(identity(ours.op).items()))
@@ -175,17 +179,3 @@ def _distinction(scope: Scope, siblings: list[Scope]) -> str:
         )
     )
     return ", ".join(x for x in (scope.model, *scope.op, *scope.versions) if x not in shared)
-
-
-def _ratios(results: Results) -> list[float]:
-    """From the clocks that the chart draws, where there are any."""
-    return [each.device.ratio for each in results.evidence if each.device] or results.speedups
-
-
-def _merit(results: Results) -> tuple[bool, bool, float]:
-    ratios, passed = _ratios(results), results.passed
-    return passed == len(results.latest), passed > 0, geometric_mean(ratios) if ratios else 0
-
-
-def _spread(ratios: list[float]) -> Spread | None:
-    return Spread(geometric_mean(ratios), min(ratios), max(ratios)) if ratios else None

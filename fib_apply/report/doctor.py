@@ -17,10 +17,10 @@ from fib_apply.dispatch import active
 from fib_apply.evidence.absence import why_unmounted
 from fib_apply.evidence.currency import CURRENT
 from fib_apply.evidence.records import installed_versions, optional_host
-from fib_apply.ops.sizes import MOST_TOKENS
 from fib_apply.report.explanation import Explainer
 from fib_apply.report.overview import Overview, most_common
-from fib_apply.report.survey import Survey, freshness_counts
+from fib_apply.report.records import freshness_counts
+from fib_apply.report.survey import Survey
 from fib_apply.torch_internals import Feature
 from fib_apply.version import VERSION
 
@@ -32,7 +32,7 @@ def doctor_facts(survey: Survey) -> dict[str, Any]:
         for name, records in survey.by_definition.items()
         if any(each.freshness == CURRENT for each in records)
     ]
-    explainer = Explainer(survey, MOST_TOKENS)
+    explainer = Explainer(survey)
     winning = [
         name
         for name in current
@@ -49,7 +49,8 @@ def doctor_facts(survey: Survey) -> dict[str, Any]:
     why, command = _next_step(survey, bool(current), bool(winning), len(unmeasured))
     return {
         "gpu": {"name": gpu.name, "model": gpu.model, "count": torch.cuda.device_count()},
-        "versions": _versions(),
+        "versions": {"python": platform.python_version(), "fib-apply": VERSION}
+        | installed_versions(),
         "unusable": survey.unusable,
         "torch_lacks": {name: each.value for name, each in torch_internals.missing.items()},
         "settings": {n: value for n, value in sorted(os.environ.items()) if n.startswith("FIB_")},
@@ -64,7 +65,7 @@ def doctor_facts(survey: Survey) -> dict[str, Any]:
         },
         "evidence": {
             "dataset": freshness_counts(survey.own_records),
-            "shipped": freshness_counts(survey.shipped_records),
+            "shipped": freshness_counts(survey.only_shipped),
             "winning": sorted(winning),
             "unmeasured": sorted(unmeasured),
         },
@@ -74,13 +75,9 @@ def doctor_facts(survey: Survey) -> dict[str, Any]:
     }
 
 
-def _versions() -> dict[str, str]:
-    return {"python": platform.python_version(), "fib-apply": VERSION} | installed_versions()
-
-
 def _check(survey: Survey, explainer: Explainer, states: Mapping[str, str]) -> dict[str, Any]:
     """The definitions of which apply would substitute some call, or else the main reason."""
-    overview = Overview(survey, explainer)
+    overview = Overview(explainer)
     winning = [row.name for row in overview.own + overview.shipped if row.serving]
     substituted = [
         name
@@ -155,8 +152,6 @@ def _next_step(survey: Survey, current: bool, winning: bool, unmeasured: int) ->
     if winning:
         return "Substitute the winners", f"{variable}{settings.APPLY}=1 {start}"
     if current:
-        return (
-            "Nothing that was measured would be substituted. See why",
-            f"fib-apply explain{local}",
-        )
+        why = "Nothing that was measured would be substituted. See why"
+        return why, f"fib-apply explain{local}"
     return "Record the application's calls", f"{variable}{settings.TRACING}=1 {start}"

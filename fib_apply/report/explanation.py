@@ -17,20 +17,16 @@ from fib_apply.evidence.currency import version_key
 from fib_apply.evidence.failures import Failure, Failures
 from fib_apply.evidence.ranking import Ranking
 from fib_apply.evidence.reader import EvidenceReader
-from fib_apply.evidence.records import (
-    REFERENCE,
-    is_shipped,
-    optional_host,
-)
+from fib_apply.evidence.records import REFERENCE, is_shipped, optional_host
 from fib_apply.ops.base import Op
-from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
-from fib_apply.report.survey import Classified, Survey
+from fib_apply.ops.sizes import MOST_TOKENS, UNKNOWN_LENGTH, Size
+from fib_apply.report.survey import Survey
 
 MODES = ("eager", "captured")
 SLOWER = "wins, but by less"
 Span = tuple[int, int]  # inclusive
 Verdicts = dict[str, ranges.Verdict]  # by the candidates' labels
-_SILENT = (ranges.UNMEASURED, table.SUPERSEDED)
+SILENT = (ranges.UNMEASURED.objection, table.SUPERSEDED.objection)  # rest on no measurement
 _NO_BUILDS = ApplyConfig(aot_ratio=0)  # building would execute the dataset's code
 
 
@@ -58,22 +54,21 @@ class Section(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, survey: Survey, capacity: int, gpu_model: str | None = None) -> None:
+    def __init__(
+        self, survey: Survey, capacity: int = MOST_TOKENS, gpu_model: str | None = None
+    ) -> None:
         """With `gpu_model`, it answers for the machine that last measured on such a GPU."""
-        self._survey, self._capacity, self.margin = survey, capacity, settings.min_speedup()
+        self.survey, self._capacity, self.margin = survey, capacity, settings.min_speedup()
         self.gpu_model, self.libs = gpu_model or survey.gpu.model, {}
-        self._reader, shipped = (
-            EvidenceReader.of(survey.root),
-            EvidenceReader.of(settings.SHIPPED_DATASET),
-        )
+        self._reader = EvidenceReader.of(survey.root)
+        self._shipped = EvidenceReader.of(settings.SHIPPED_DATASET)
         if gpu_model:
             self.libs = _latest_libs(survey, gpu_model)
-            self._reader.versions = shipped.versions = self.libs
-        self._shipped = shipped
+            self._reader.versions = self._shipped.versions = self.libs
         self._absent = () if gpu_model else survey.unusable
         configs = ApplyConfigRegistry(default=_NO_BUILDS)
         self._failures = Failures(survey.root, self.libs)
-        self._table = table.Table(self._reader, self.margin, configs, shipped, self._failures)
+        self._table = table.Table(self._reader, self.margin, configs, self._shipped, self._failures)
         self._ranking = functools.cache(self._ranking_of)
         self.sections = functools.cache(lambda name: list(self._sections(name)))
         self.bans = self._reader.bans
@@ -81,7 +76,7 @@ class Explainer:
     def _sections(self, name: str) -> Iterator[Section]:
         """For each way of calling a definition that has evidence for this GPU and its versions."""
         measured: dict[tuple[Op, Form], None] = {}
-        for _, _, evidence in self._survey.by_definition.get(name, ()):
+        for _, _, evidence in self.survey.by_definition.get(name, ()):
             if evidence and evidence.gpu == self.gpu_model and evidence.form != REFERENCE:
                 try:
                     measured[ops.from_constants(evidence.op), evidence.form] = None
@@ -94,7 +89,7 @@ class Explainer:
         # A kernel's evidence against a host serves `apply` too, but it is explained above.
         by_name = {*usual_hosts()} <= {*self._absent} or any(
             evidence.form == REFERENCE or not is_shipped(trace.solution or "")
-            for trace, _, evidence in self._survey.by_definition.get(name, ())
+            for trace, _, evidence in self.survey.by_definition.get(name, ())
             if evidence
         )
         if by_name and (ranking := self._ranking(name)) and (ranking.entries or ranking.barred):
@@ -155,11 +150,10 @@ class Explainer:
         def weigh(mode: int, rows: int, length: int) -> Verdicts:
             size = Size(rows, length, self._capacity if graph or length == UNKNOWN_LENGTH else 0)
             weighed = table.weigh_modes(lineup.sweeps, size, self.margin)[mode]
-            verdicts: Verdicts = {}
             # A configuration may be in several sweeps. The one that covers this size speaks for it.
-            for candidate, verdict in sorted(
-                (weighed | lineup.barred).items(), key=lambda pair: _silent(pair, lineup)
-            ):
+            every = [*sorted(weighed.items(), key=_is_silent), *lineup.barred.items()]
+            verdicts: Verdicts = {}
+            for candidate, verdict in every:
                 verdicts.setdefault(labels[candidate], verdict)
             return verdicts
 
@@ -207,12 +201,11 @@ def _section(form: Form, found: list[Range], labels: Mapping[Candidate, str]) ->
 
 def _best(verdicts: Iterable[tuple[str, ranges.Verdict]]) -> Verdicts:
     """Under each label, the greatest ratio, or else a verdict that rests on a measurement."""
-    return dict(sorted(verdicts, key=lambda pair: (pair[1].ratio or 0, pair[1] not in _SILENT)))
+    return dict(sorted(verdicts, key=lambda pair: (pair[1].ratio or 0, not _is_silent(pair))))
 
 
-def _silent(pair: tuple[Candidate, ranges.Verdict], lineup: table.Lineup) -> tuple[bool, bool]:
-    candidate, verdict = pair
-    return candidate in lineup.barred, verdict in _SILENT
+def _is_silent(pair: tuple[object, ranges.Verdict]) -> bool:
+    return pair[1].objection in SILENT
 
 
 def _labels(candidates: Sequence[Candidate]) -> dict[Candidate, str]:
@@ -261,11 +254,6 @@ def _range(mode: int, sizes: Mapping[str, Span], cells: Sequence[Verdicts]) -> R
     return Range(MODES[mode], sizes, chosen, ratios, passed_over)
 
 
-def _libs(record: Classified) -> dict[str, str]:
-    assert record.trace.evaluation
-    return version_key(record.trace.evaluation.environment.libs)
-
-
 def _latest_libs(survey: Survey, gpu_model: str) -> dict[str, str]:
     records = [(r.evidence, r) for r in survey.own_records + survey.shipped_records if r.evidence]
     dated = [
@@ -278,4 +266,5 @@ def _latest_libs(survey: Survey, gpu_model: str) -> dict[str, str]:
         raise UserError(f"there is no evidence from a {gpu_model!r}. Measured GPUs: {known}.")
     if "triton" in survey.unusable:
         raise UserError(f"--gpu must read the kernels, and Triton: {survey.unusable['triton']}")
-    return _libs(max(dated, key=lambda pair: pair[0])[1])
+    _, latest = max(dated, key=lambda pair: pair[0])
+    return version_key(latest.evaluation.environment.libs)

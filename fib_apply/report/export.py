@@ -8,33 +8,32 @@ from pathlib import Path
 from typing import Any
 
 from fib_apply.data.reader import collector_paused
-from fib_apply.report.boards import Board, Placing, Spread, libs_of, versions_in_words
-from fib_apply.report.latest import measured_at, microseconds
+from fib_apply.report.boards import Board, Placing, Spread, versions_of
+from fib_apply.report.contents import ReportContents
 from fib_apply.report.page.profiles import Profile, profiles_of
-from fib_apply.report.selection import Selection
-from fib_apply.report.survey import Classified
-from fib_apply.report.text import route, visible
+from fib_apply.report.records import Classified
+from fib_apply.report.text import route, settings_in_words, visible
 
 COLUMNS = """definition hardware gpu_model call constants baseline evidence stale_because
     rank solution gpu_speedup gpu_speedup_least gpu_speedup_greatest
     host_speedup host_speedup_least host_speedup_greatest fastest_on loses_on passed workloads
     loosened origin author licence digest measured_digests versions first_measured last_measured
-    link dataset judged_for made""".split()  # noqa: SIM905
+    link dataset judged_for made banned""".split()  # noqa: SIM905
 # Where a spreadsheet would start a formula. In some locales it splits cells at `;` or a tab too.
 _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
 
 
 @collector_paused()
-def leaderboards(root: Path, title: str, gpu_model: str | None = None) -> dict[str, Any]:
-    selection = Selection(root, gpu_model, all_shipped=True)
-    profiles = {each.name: each for each in profiles_of(selection.survey, selection.boards)}
+def leaderboards(root: Path, title: str, gpu_model: str | None) -> dict[str, Any]:
+    contents = ReportContents(root, gpu_model, all_shipped=True)
+    profiles = profiles_of(contents.survey, contents.boards)
     return {
         "format": 1,
         "dataset": title,
-        "judged_for": selection.explainer.gpu_model,
-        "made": selection.made.isoformat(timespec="seconds"),
-        "faulty_records": len(selection.survey.dataset.problems),
-        "leaderboards": [_board(selection, board, profiles) for board in selection.boards],
+        "judged_for": contents.explainer.gpu_model,
+        "made": contents.made.isoformat(timespec="seconds"),
+        "faulty_records": len(contents.survey.dataset.problems),
+        "leaderboards": [_board(contents, board, profiles) for board in contents.boards],
     }
 
 
@@ -54,7 +53,7 @@ def as_csv(exported: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-def _board(selection: Selection, board: Board, profiles: dict[str, Profile]) -> dict[str, Any]:
+def _board(contents: ReportContents, board: Board, profiles: dict[str, Profile]) -> dict[str, Any]:
     scope = board.scope
     freshness, _, reason = scope.freshness.partition(": ")
     return {
@@ -67,50 +66,51 @@ def _board(selection: Selection, board: Board, profiles: dict[str, Profile]) -> 
         "evidence": freshness,
         "stale_because": reason or None,
         "link": f"{route('definition', scope.definition)}?{board.id}",
-        "entries": [_entry(selection, board, e, profiles[e.solution]) for e in board.entries],
+        "entries": [_entry(contents, board, e, profiles[e.solution]) for e in board.entries],
     }
 
 
-def _entry(selection: Selection, board: Board, entry: Placing, profile: Profile) -> dict[str, Any]:
-    results = board.results[entry.solution]
-    records = results.latest.values()
-    dates = sorted(date.isoformat() for each in records if (date := measured_at(each.trace)))
+def _entry(
+    contents: ReportContents, board: Board, entry: Placing, profile: Profile
+) -> dict[str, Any]:
+    records = entry.latest.values()
+    dates = sorted(date.isoformat() for each in records if (date := each.date))
     return {
         "rank": entry.rank,
         "solution": entry.solution,
         **_speedups("gpu_speedup", entry.device),
         **_speedups("host_speedup", entry.host),
-        "fastest_on": entry.fastest,
+        "fastest_on": board.fastest_on(entry),
         "loses_on": entry.losses,
         "passed": entry.passed,
         "workloads": entry.measured,
         "loosened": entry.loosened,
-        "origin": selection.origins(board, entry.solution),
+        "banned": entry.banned,
+        "origin": contents.origins(entry),
         "author": profile.author or None,
         "licence": profile.licence or None,
         "digest": profile.digest or None,
-        "measured_digests": sorted({each.digest for each in results.evidence}),
-        "versions": sorted({versions_in_words(libs_of(each)) for each in records} - {""}),
+        "measured_digests": sorted({each.digest for each in entry.evidence}),
+        "versions": versions_of(records),
         "first_measured": dates[0] if dates else None,
         "last_measured": dates[-1] if dates else None,
-        "results": [_result(selection, each) for each in records],
+        "results": [_result(contents, each) for each in records],
     }
 
 
-def _result(selection: Selection, record: Classified) -> dict[str, Any]:
-    trace, _, evidence = record
-    assert trace.evaluation
-    own, baseline = microseconds(record)
+def _result(contents: ReportContents, record: Classified) -> dict[str, Any]:
+    workload, evaluation = record.trace.workload, record.evaluation
+    own, baseline = record.microseconds
     return {
-        "workload": trace.workload.uuid,
-        "axes": trace.workload.axes,
-        "status": trace.evaluation.status.value,
+        "workload": workload.uuid,
+        "axes": workload.axes,
+        "status": evaluation.status.value,
         "gpu_microseconds": own,
         "baseline_gpu_microseconds": baseline,
-        "config": evidence.config if evidence else {},
-        "libs": libs_of(record),
-        "timestamp": trace.evaluation.timestamp,
-        "origin": selection.origin(record),
+        "config": record.evidence.config if record.evidence else {},
+        "libs": evaluation.environment.libs,
+        "timestamp": evaluation.timestamp,
+        "origin": contents.origin(record),
     }
 
 
@@ -121,7 +121,7 @@ def _speedups(name: str, spread: Spread | None) -> dict[str, float | None]:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, dict):
-        value = " ".join(f"{name}={each}" for name, each in value.items())
+        value = settings_in_words(value)
     elif isinstance(value, list):
         value = " | ".join(value)
     return _FORMULA.sub("'", visible(value)) if isinstance(value, str) else value

@@ -4,7 +4,6 @@ A server's endpoint shows its workers' metrics through the files of prometheus_c
 multiprocess mode. A collector would not do, as only the process that is scraped runs those.
 """
 
-import contextlib
 import multiprocessing
 import os
 import threading
@@ -136,8 +135,9 @@ def _publish(final: bool = False) -> None:
     with _lock:
         try:
             if _publisher:
-                with contextlib.suppress(RuntimeError):  # a dict grew meanwhile: next time, then
-                    _publisher.publish(final)
+                _publisher.publish(final)
+        except RuntimeError:
+            pass  # a dict grew meanwhile: next time, then
         except Exception as error:
             if not final:  # a server removes its folder as it ends
                 _give_up(error)

@@ -4,17 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from fib_apply.evidence import ranges, table
 from fib_apply.evidence.currency import CURRENT
 from fib_apply.evidence.records import REFERENCE
-from fib_apply.report.explanation import Explainer, Range, Section
-from fib_apply.report.survey import Classified, Survey, freshness_counts
-
-NEVER_MEASURED, OTHER_SIZES = "never measured", "sizes not measured"
-_SILENT = (ranges.UNMEASURED.objection, table.SUPERSEDED.objection)
+from fib_apply.report.explanation import SILENT, Explainer, Range, Section
+from fib_apply.report.records import Classified, freshness_counts
 
 
-class Row(NamedTuple):
+class OverviewRow(NamedTuple):
     name: str
     serving: list[str]  # the solution of the most ranges first
     ratios: list[float]
@@ -23,22 +19,22 @@ class Row(NamedTuple):
 
 
 class Overview:
-    def __init__(self, survey: Survey, explainer: Explainer) -> None:
-        self._survey, self._explainer = survey, explainer
+    def __init__(self, explainer: Explainer) -> None:
+        self._explainer, survey = explainer, explainer.survey
         self._own: dict[str, list[Classified]] = {name: [] for name in survey.dataset.workloads}
         for record in survey.own_records:
             self._own.setdefault(record.trace.definition, []).append(record)
         self.own = [self._row(name) for name in sorted(self._own)]
         self.shipped = [self._row(name) for name in sorted({*survey.by_definition} - {*self._own})]
 
-    def shipped_by_type(self) -> list[Row]:
+    def shipped_by_type(self) -> list[OverviewRow]:
         """There are too many for a row each."""
         groups = defaultdict(list)
         for row in self.shipped:
-            definition = self._survey.shipped.definitions.get(row.name)
+            definition = self._explainer.survey.shipped.definitions.get(row.name)
             groups[definition.op_type if definition else row.name].append(row)
         return [
-            Row(
+            OverviewRow(
                 f"{op_type} ({len(rows)} shipped)",
                 most_common(name for row in rows for name in row.serving),
                 [ratio for row in rows for ratio in row.ratios],
@@ -48,17 +44,17 @@ class Overview:
             for op_type, rows in sorted(groups.items())
         ]
 
-    def _row(self, name: str) -> Row:
+    def _row(self, name: str) -> OverviewRow:
         sections = self.called(name)
         found = [each for section in sections if not section.off for each in section.ranges]
         serving = most_common(each.chosen.partition("#")[0] for each in found if each.chosen)
         reasons = [section.off for section in sections if section.off] or [
             reason for each in found if not each.chosen for reason in _reasons(each)
         ]
-        rest = most_common(reasons) or [OTHER_SIZES if sections else self._why_none(name)]
+        rest = most_common(reasons) or ["sizes not measured" if sections else self._why_none(name)]
         ratios = [ratio for each in found for ratio in each.ratios]
         by_name = bool(ratios) and any(section.form == REFERENCE for section in sections)
-        return Row(name, serving, ratios, rest[0], by_name)
+        return OverviewRow(name, serving, ratios, rest[0], by_name)
 
     def called(self, name: str) -> Sequence[Section]:
         """Evidence on an adapted call would serve `apply` too, which few programs then use."""
@@ -71,11 +67,12 @@ class Overview:
     def _why_none(self, name: str) -> str:
         if self._explainer.libs:  # freshness is this machine's, and the question is about another
             return "no current evidence"
-        own = name in self._own
-        records = self._own[name] if own else self._survey.by_definition[name]
+        records = (
+            self._own[name] if name in self._own else self._explainer.survey.by_definition[name]
+        )
         here = [x for x in records if x.evidence and x.evidence.gpu == self._explainer.gpu_model]
-        counts = freshness_counts([each for each in here or records if each.freshness != CURRENT])
-        return next(iter(counts), "no current evidence" if records else NEVER_MEASURED)
+        counts = freshness_counts(each for each in here or records if each.freshness != CURRENT)
+        return next(iter(counts), "no current evidence" if records else "never measured")
 
 
 def most_common(texts: Iterable[str]) -> list[str]:
@@ -85,4 +82,4 @@ def most_common(texts: Iterable[str]) -> list[str]:
 def _reasons(found: Range) -> list[str]:
     """Once each, or a kernel with many configurations would outvote the other ranges."""
     every = (reason for reasons in found.passed_over.values() for reason in reasons)
-    return [reason for reason in most_common(every) if reason not in _SILENT]
+    return [reason for reason in most_common(every) if reason not in SILENT]

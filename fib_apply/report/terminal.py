@@ -1,4 +1,4 @@
-"""Runs a benchmark in a terminal: a progress bar, then a table."""
+"""Tables for a terminal, and a benchmark's run in one: a progress bar, then its results."""
 
 import sys
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from fib_apply.bench.config import BenchmarkConfig
@@ -18,19 +18,53 @@ from fib_apply.bench.scheduling.messages import Label, Outcome
 from fib_apply.data import EvaluationStatus, TraceSet
 from fib_apply.log import visible
 
+NARROW, WIDE = 100, 200  # columns, where the output is no terminal
+_WIDEST_STACK = 46
+
 
 class _PlainConsole(Console):
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(visible(text), **options)
 
 
-def plain_console(stderr: bool = False) -> Console:
+def plain_console(stderr: bool = False, width: int = WIDE) -> Console:
     """Names and logs come from datasets, so nothing printed is read as markup or obeyed."""
     file = None if stderr else getattr(sys.stdout, "unescaped", None)
     console = _PlainConsole(file=file, stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 200
+        console.width = width
     return console
+
+
+def print_table(
+    console: Console,
+    names: Sequence[str],
+    figures: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    title: str,
+    caption: str | None = None,
+) -> None:
+    """`names` and `figures` head the columns. If those do not fit, the names share one."""
+
+    def table_of(left: Sequence[Column], cells: Sequence[Sequence[str]]) -> Table:
+        right = (Column(heading, justify="right", overflow="fold") for heading in figures)
+        table = Table(*left, *right, title=title, caption=caption, box=box.SIMPLE_HEAD)
+        for row in cells:
+            table.add_row(*row)
+        return table
+
+    table, split = (
+        table_of([Column(heading, overflow="fold") for heading in names], rows),
+        len(names),
+    )
+    unbounded = console.options.update_width(sys.maxsize)
+    if console.measure(table, options=unbounded).maximum > console.width:
+        stacked = [["\n  ".join(filter(None, row[:split])), *row[split:]] for row in [names, *rows]]
+        longest = max(len(line) for row in stacked for line in row[0].splitlines())
+        width = min(longest, _WIDEST_STACK, console.width // 2)
+        table = table_of([Column(stacked[0][0], overflow="fold", width=width)], stacked[1:])
+        table.collapse_padding = True
+    console.print(table)
 
 
 def run_and_report(
@@ -39,8 +73,9 @@ def run_and_report(
     save: bool = True,
     resume: bool = False,
     quiet: bool = False,
+    width: int = WIDE,
 ) -> list[tuple[Label, Outcome]]:
-    console, errors = plain_console(), plain_console(stderr=True)
+    console, errors = plain_console(width=width), plain_console(stderr=True)
     errors.quiet = quiet
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(
@@ -63,7 +98,7 @@ def run_and_report(
 
             results = driver.run(tickets, advance)
     if results:
-        console.print(_table(driver.devices, results))
+        _print_results(console, driver.devices, results)
     lines = [f"{label}: {text}" for label, outcome in results if (text := _remark(outcome))]
     lines += [f"Note: {note}" for note in driver.notes]
     if results:
@@ -75,27 +110,25 @@ def run_and_report(
     return results
 
 
-def _table(device: str, results: Sequence[tuple[Label, Outcome]]) -> Table:
+def _print_results(console: Console, device: str, results: Sequence[tuple[Label, Outcome]]) -> None:
     baselines = {label.baseline for label, _ in results}
     whose = "The baseline" if len(baselines) > 1 else min(baselines)
-    table = Table(
+    print_table(
+        console,
+        ("Definition", "Call", "Solution"),
+        ("Device", "Host", "Wins eager", "Wins captured"),
+        [(job.definition, job.form, job.solution, *_figures(outcome)) for job, outcome in results],
         title=f"Against {' or '.join(sorted(baselines))} on {device}",
         caption=f"{whose}'s time over the solution's: geometric mean (least-greatest)",
-        box=box.SIMPLE_HEAD,
     )
-    for heading in ("Definition", "Call", "Solution"):
-        table.add_column(heading, overflow="fold")
-    for heading in ("Device", "Host", "Wins eager", "Wins captured"):
-        table.add_column(heading, justify="right")
-    for label, outcome in results:
-        wins = (f"{n}/{outcome.sizes}" for n in (outcome.eager_wins, outcome.captured_wins))
-        figures = (_ratios(outcome.device_ratios), _ratios(outcome.host_ratios), *wins)
+
+
+def _figures(outcome: Outcome) -> list[str]:
+    if not outcome.sizes:
         failed = outcome.remark.partition(":")[0] in list(EvaluationStatus)
-        refused = ("refused" if failed else "not run", "", "", "")
-        table.add_row(
-            label.definition, label.form, label.solution, *(figures if outcome.sizes else refused)
-        )
-    return table
+        return ["refused" if failed else "not run"]
+    wins = (f"{n}/{outcome.sizes}" for n in (outcome.eager_wins, outcome.captured_wins))
+    return [_ratios(outcome.device_ratios), _ratios(outcome.host_ratios), *wins]
 
 
 def _ratios(ratios: Sequence[float]) -> str:

@@ -1,6 +1,7 @@
 """Names and numbers, as reports show them."""
 
 import re
+from collections.abc import Mapping
 from urllib.parse import quote
 
 # Controls, and marks that hide or reorder text: a reviewer must read a source as a compiler does.
@@ -17,6 +18,18 @@ def visible(text: str) -> str:
 def route(kind: str, name: str) -> str:
     """The fragment of a definition's or solution's address."""
     return f"#{kind}/{quote(name, safe='', errors='surrogatepass')}"
+
+
+def counts_in_words(counts: Mapping[str, int]) -> str:
+    return "; ".join(f"{count} {what}" for what, count in counts.items()) or "none"
+
+
+def versions_in_words(libs: Mapping[str, str]) -> str:
+    return ", ".join(map(" ".join, sorted(libs.items())))
+
+
+def settings_in_words(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def ratio(value: float) -> str:

@@ -1,6 +1,7 @@
 """The calls that a dataset's workloads were traced from, and how often each was made."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from fib_apply import hardware, ops
@@ -22,6 +23,16 @@ def counts_of(dataset: TraceSet) -> Counts:
             for trace in traces:
                 counts[name, trace.workload.uuid] = Counter(stored.get(trace.workload.uuid, {}))
     return counts
+
+
+def counted_workloads(
+    dataset: TraceSet, counts: Counts
+) -> Iterator[tuple[str, Workload, Counter[str]]]:
+    """Each workload that `counts` names, once, with its definition's name and its count."""
+    for name, traces in dataset.workloads.items():
+        for uuid, workload in {trace.workload.uuid: trace.workload for trace in traces}.items():
+            if (name, uuid) in counts:
+                yield name, workload, counts[name, uuid]
 
 
 def call_of(root: Path, workload: Workload) -> Call | None:

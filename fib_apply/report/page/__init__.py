@@ -13,19 +13,19 @@ import orjson
 from fib_apply.data.reader import collector_paused
 from fib_apply.report import text
 from fib_apply.report.boards import Board
+from fib_apply.report.contents import ReportContents
 from fib_apply.report.page import measurements
 from fib_apply.report.page.hotspots import Hotspots
 from fib_apply.report.page.profiles import profiles_of
 from fib_apply.report.reach import Reach
-from fib_apply.report.selection import Selection
 
 _SCRIPTS = ("common.js", "view.js", "tables.js", "chart.js", "plot.js", "pages.js")
 
 
 @collector_paused()
 def render(root: Path, title: str, gpu_model: str | None = None, all_shipped: bool = False) -> str:
-    selection = Selection(root, gpu_model, all_shipped)
-    survey, explainer, boards = selection.survey, selection.explainer, selection.boards
+    contents = ReportContents(root, gpu_model, all_shipped)
+    survey, explainer, boards = contents.survey, contents.explainer, contents.boards
     dataset = survey.dataset
     by_definition: dict[str, list[Board]] = {
         name: [] for name in sorted({*dataset.definitions, *dataset.workloads, *dataset.solutions})
@@ -36,20 +36,20 @@ def render(root: Path, title: str, gpu_model: str | None = None, all_shipped: bo
     page = _environment().get_template("page.html")
     return page.render(
         title=title,
-        made=f"{selection.made:%Y-%m-%d %H:%M} UTC",
+        made=f"{contents.made:%Y-%m-%d %H:%M} UTC",
         gpu_model=explainer.gpu_model,
         elsewhere=bool(gpu_model),
         dataset=dataset,
-        definitions=selection.definitions,
+        definitions=contents.definitions,
         boards=boards,
-        origins=selection.origins,
+        origins=contents.origins,
         only_shipped=survey.is_shipped,
         by_definition=by_definition,
         freshness_counts=Counter(r.freshness.partition(":")[0] for b in boards for r in b.records),
         reach=Reach(dataset),
-        hotspots=Hotspots(survey, explainer, selection.records),
-        profiles=profiles_of(survey, boards),
-        measurements=measurements.packed(selection),
+        hotspots=Hotspots(explainer, contents.records),
+        profiles=profiles_of(survey, boards).values(),
+        measurements=measurements.packed(contents),
         style=markupsafe.Markup(_asset("page.css")),
         script=markupsafe.Markup(script),
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

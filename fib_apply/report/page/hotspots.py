@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 import orjson
 
 from fib_apply.adapters.base import Call, Form
+from fib_apply.data import Workload
 from fib_apply.evidence import ranges
 from fib_apply.evidence.currency import CURRENT
 from fib_apply.evidence.records import Evidence
 from fib_apply.report import traced
 from fib_apply.report.explanation import Explainer
-from fib_apply.report.survey import Classified, Survey
+from fib_apply.report.records import Classified
 
 FARTHEST = 2  # a call is priced by a measurement whose rows and length are within this factor
 
@@ -36,35 +37,30 @@ class Hotspot:
 
 
 class Hotspots:
-    def __init__(self, survey: Survey, explainer: Explainer, records: list[Classified]) -> None:
-        self._survey, self._explainer = survey, explainer
+    def __init__(self, explainer: Explainer, records: list[Classified]) -> None:
+        self._explainer, dataset = explainer, explainer.survey.dataset
         self._prices = _Prices(records, explainer.gpu_model)
         self.priced_on = self._prices.gpu_model
-        found: dict[str, Hotspot] = {}
-        counts = traced.counts_of(survey.dataset)
-        for name, traces in survey.dataset.workloads.items():
-            for workload in {trace.workload.uuid: trace.workload for trace in traces}.values():
-                if count := +counts.get((name, workload.uuid), Counter()):
-                    call = traced.call_of(survey.root, workload)
-                    spot = found.setdefault(name, Hotspot(name))
-                    self._add(spot, count["calls"], count["replays"], call, workload.axes)
+        found = {name: Hotspot(name) for name in dataset.workloads}
+        for name, workload, count in traced.counted_workloads(dataset, traced.counts_of(dataset)):
+            if count := +count:
+                self._add(found[name], workload, count["calls"], count["replays"])
         self.spots = sorted(
             (spot for spot in found.values() if spot.uses),
             key=lambda spot: (-spot.microseconds, -spot.uses, spot.definition),
         )
         self.microseconds = sum(spot.microseconds for spot in self.spots)
 
-    def _add(
-        self, spot: Hotspot, calls: int, replays: int, call: Call | None, axes: Mapping[str, int]
-    ) -> None:
+    def _add(self, spot: Hotspot, workload: Workload, calls: int, replays: int) -> None:
         spot.calls += calls
         spot.replays += replays
+        call = traced.call_of(self._explainer.survey.root, workload)
         if call and (near := self._prices.nearest(call)) and near.device and near.host:
             spot.priced += calls + replays
             # Host and device overlap, so an eager call costs whichever is slower.
             spot.microseconds += calls * max(near.device.stock, near.host.stock)
             spot.microseconds += replays * near.device.stock
-        modes = self._explainer.verdicts(spot.definition, call, axes)
+        modes = self._explainer.verdicts(spot.definition, call, workload.axes)
         for uses, verdicts in zip((calls, replays), modes, strict=True):
             if uses and (winner := ranges.fastest(verdicts)):
                 spot.winners[winner] += uses
@@ -74,7 +70,9 @@ class Hotspots:
     def _objection(self, name: str, verdicts: Mapping[str, ranges.Verdict]) -> str:
         if verdicts:
             return min(verdicts.values(), key=lambda each: each == ranges.UNMEASURED).objection
-        freshnesses = {each.freshness for each in self._survey.by_definition.get(name, ())}
+        freshnesses = {
+            each.freshness for each in self._explainer.survey.by_definition.get(name, ())
+        }
         if CURRENT in freshnesses:
             return "not measured for this form of call"
         return f"the evidence is {max(freshnesses)}" if freshnesses else "never measured"

@@ -2,18 +2,18 @@
 
 from typing import Any, NamedTuple
 
-from fib_apply.report.boards import Board, libs_of, versions_in_words
-from fib_apply.report.latest import loses, measured_at, microseconds
+from fib_apply.report.boards import Board
+from fib_apply.report.contents import ReportContents
 from fib_apply.report.page.bandwidth import terabytes_per_second
 from fib_apply.report.page.traffic import bytes_moved
-from fib_apply.report.selection import Selection
-from fib_apply.report.survey import Classified, WorkloadKey, workload_key
-from fib_apply.report.text import route, visible
+from fib_apply.report.records import Classified, WorkloadKey
+from fib_apply.report.text import route, settings_in_words, versions_in_words, visible
 
 LOG_END = 2000  # characters kept of each end of a log
+Texts = dict[str, int]  # each with its number
 
 
-class _Row(NamedTuple):
+class _Measurement(NamedTuple):
     """Times are microseconds."""
 
     workload: int
@@ -35,26 +35,26 @@ class _Row(NamedTuple):
     log: int
 
 
-def packed(selection: Selection) -> dict[str, Any]:
-    texts: dict[str, int] = {}
+def packed(contents: ReportContents) -> dict[str, Any]:
+    texts: Texts = {}
     return {
-        "boards": {board.id: _board(selection, board, texts) for board in selection.boards},
-        "fields": _Row._fields,
-        "firstText": _Row._fields.index("status"),
+        "boards": {board.id: _board(contents, board, texts) for board in contents.boards},
+        "fields": _Measurement._fields,
+        "firstText": _Measurement._fields.index("status"),
         "texts": [visible(text) for text in texts],
     }
 
 
-def _board(selection: Selection, board: Board, texts: dict[str, int]) -> dict[str, Any]:
+def _board(contents: ReportContents, board: Board, texts: Texts) -> dict[str, Any]:
     numbers: dict[WorkloadKey, int] = {}
     workloads = []
     rows: dict[str, list[tuple[Any, ...]]] = {each.solution: [] for each in board.entries}
     for record in board.records:
-        if (key := workload_key(record.trace)) not in numbers:
+        if (key := record.workload_key) not in numbers:
             numbers[key] = len(numbers)
-            workloads.append(_workload(selection, record))
-        row = _row(board, record, numbers[key], selection.origin(record), texts)
-        rows[record.trace.solution or ""].append(tuple(row))
+            workloads.append(_workload(contents, record))
+        row = _measurement(board, record, numbers[key], contents.origin(record), texts)
+        rows[record.solution].append(tuple(row))
     scope = board.scope
     shown = {name: visible(getattr(scope, name)) for name in ("definition", "hardware", "call")}
     return shown | {
@@ -66,25 +66,23 @@ def _board(selection: Selection, board: Board, texts: dict[str, int]) -> dict[st
     }
 
 
-def _workload(selection: Selection, record: Classified) -> list[Any]:
+def _workload(contents: ReportContents, record: Classified) -> list[Any]:
     workload, evidence = record.trace.workload, record.evidence
-    definition = selection.definitions.get(record.trace.definition)
+    definition = contents.definitions.get(record.trace.definition)
     longest = {"longest": evidence.longest} if evidence and evidence.length > 1 else {}
     return [
         visible(workload.uuid),
         # Pairs and strings, since an axis may have any name and any size.
         [(visible(axis), str(n)) for axis, n in (workload.axes | longest).items()],
-        definition and bytes_moved(selection.survey.root, definition, workload, evidence),
+        definition and bytes_moved(contents.survey.root, definition, workload, evidence),
     ]
 
 
-def _row(
-    board: Board, record: Classified, workload: int, origin: str, texts: dict[str, int]
-) -> _Row:
-    trace, _, ours = record
-    evaluation = trace.evaluation
-    assert evaluation
-    device, date = microseconds(record), measured_at(trace)
+def _measurement(
+    board: Board, record: Classified, workload: int, origin: str, texts: Texts
+) -> _Measurement:
+    evaluation, ours = record.evaluation, record.evidence
+    device, date = record.microseconds, record.date
     host = ours.host if ours and device[0] else None
     errors, log = evaluation.correctness, evaluation.log.strip()
     if len(log) > 3 * LOG_END:
@@ -93,16 +91,16 @@ def _row(
         evaluation.status.value,
         date.isoformat(" ")[:16].removesuffix(" 00:00") if date else evaluation.timestamp[:16],
         f"{errors.max_absolute_error:.2g}" if errors else "",
-        " ".join(f"{name}={value}" for name, value in ours.config.items()) if ours else "",
-        versions_in_words(libs_of(record)),
+        settings_in_words(ours.config) if ours else "",
+        versions_in_words(evaluation.environment.libs),
         origin,
         log,
     )
-    return _Row._make(
+    return _Measurement._make(
         [
             workload,
             board.latest(record) is record,
-            loses(record),
+            record.loses,
             *board.place(record),
             *device,
             *((host.ours, host.stock) if host else (None, None)),

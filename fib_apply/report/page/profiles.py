@@ -48,12 +48,13 @@ class Profile:
         return [each for each in self.declared if each not in covering]
 
 
-def profiles_of(survey: Survey, boards: Iterable[Board]) -> list[Profile]:
+def profiles_of(survey: Survey, boards: Iterable[Board]) -> dict[str, Profile]:
     found = {s.name: _own(s) for group in survey.dataset.solutions.values() for s in group}
+    readable = "triton" not in survey.unusable
     for board in boards:
         for entry in board.entries:
             if (name := entry.solution) not in found:
-                found[name] = Profile(name) if "triton" in survey.unusable else _shipped(name)
+                found[name] = _shipped(name) if readable and is_shipped(name) else Profile(name)
             found[name].placings.append((board, entry))
             if board.scope.definition not in found[name].definitions:
                 found[name].definitions.append(board.scope.definition)
@@ -62,7 +63,7 @@ def profiles_of(survey: Survey, boards: Iterable[Board]) -> list[Profile]:
             profile.freshness_counts[freshness] += 1
             if evidence:
                 profile.measured_digests.add(evidence.digest)
-    return sorted(found.values(), key=lambda profile: profile.name)
+    return dict(sorted(found.items()))
 
 
 def _own(solution: Solution) -> Profile:
@@ -84,8 +85,6 @@ def _own(solution: Solution) -> Profile:
 
 
 def _shipped(name: str) -> Profile:
-    if not is_shipped(name):
-        return Profile(name)
     from fib_apply.kernels.launch.catalog import kernels
 
     if (kernel := kernels().get(name)) is None:
