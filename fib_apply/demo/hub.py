@@ -17,10 +17,6 @@ CAUSES = {  # the first that fits
 }
 
 
-class Unavailable(UserError):
-    """The model cannot be had, as opposed to run."""
-
-
 def folder_of(model: str) -> Path:
     if os.path.isdir(folder := os.path.expanduser(model)):
         return Path(folder)
@@ -34,4 +30,4 @@ def _download(model: str, patterns: list[str]) -> Path:
     except Exception as error:  # the client's are of many kinds
         known = (text for kind, text in CAUSES.items() if isinstance(error, kind))
         cause = next(known, " ".join(str(error).split()))
-        raise Unavailable(f"cannot get {model!r}: {cause}") from error
+        raise UserError(f"cannot get {model!r}: {cause}") from error

@@ -19,7 +19,6 @@ from fib_apply.data import EvaluationStatus, TraceSet
 from fib_apply.log import visible
 
 NARROW, WIDE = 100, 200  # columns, where the output is no terminal
-_WIDEST_STACK = 46
 
 
 class _PlainConsole(Console):
@@ -61,7 +60,7 @@ def print_table(
     if console.measure(table, options=unbounded).maximum > console.width:
         stacked = [["\n  ".join(filter(None, row[:split])), *row[split:]] for row in [names, *rows]]
         longest = max(len(line) for row in stacked for line in row[0].splitlines())
-        width = min(longest, _WIDEST_STACK, console.width // 2)
+        width = min(longest, console.width // 2)
         table = table_of([Column(stacked[0][0], overflow="fold", width=width)], stacked[1:])
         table.collapse_padding = True
     console.print(table)

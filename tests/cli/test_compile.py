@@ -1,7 +1,5 @@
 """`fib-apply compile`. The shipped kernels' whole sample is built and judged in tests/cdna."""
 
-import contextlib
-import io
 import json
 import re
 import sys
@@ -9,11 +7,11 @@ from unittest import mock
 
 import pytest
 
-from fib_apply import cli
 from fib_apply.kernels.aot import amd_loops, amd_report, trials
 from fib_apply.kernels.launch import catalog
 from tests.cdna.device import is_usual
 from tests.cli import faulty_kernels
+from tests.cli.commands import refusal, run
 
 FAULTY = [
     {"function": "copies"},
@@ -26,20 +24,13 @@ FAULTY = [
 ]
 
 
-def run(*arguments):
-    output = io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-        status = cli.main(["compile", *arguments])
-    return status, output.getvalue()
-
-
 def run_on(space, *arguments):
     kernel = catalog.Kernel(faulty_kernels)
     with (
         mock.patch.object(catalog, "kernels", return_value={kernel.name: kernel}),
         mock.patch.object(catalog.Kernel, "space", return_value=space),
     ):
-        return run("--jobs", "1", *arguments)
+        return run("compile", "--jobs", "1", *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +47,7 @@ def test_shipped_defaults_pass_even_where_kernels_are_interpreted(monkeypatch, t
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     usual = list(filter(is_usual, trials.trials("gfx950")))
     monkeypatch.setattr(trials, "trials", lambda arch, everything: usual)
-    status, output = run("--arch", "gfx950", "--jobs", "2", "--json", str(tmp_path / "builds"))
+    status, output, _ = run("compile", "--arch=gfx950", "--jobs=2", "--json", tmp_path / "builds")
     assert status == 0, output
     for name in catalog.kernels():
         assert f"{name} on gfx950" in output
@@ -80,7 +71,7 @@ def test_shipped_defaults_pass_even_where_kernels_are_interpreted(monkeypatch, t
     ],
 )
 def test_each_fault_is_named_and_fails_the_command(faulty, arch, function, fault):
-    status, output = faulty
+    status, output, _ = faulty
     assert status == 1
     (found,) = faults_of(output, arch, function)
     assert re.fullmatch(fault, found)
@@ -88,16 +79,15 @@ def test_each_fault_is_named_and_fails_the_command(faulty, arch, function, fault
 
 
 def test_lds_is_held_to_each_architectures_own_limit(faulty):
-    _, output = faulty
     expected = "needs 131072 bytes of LDS, and gfx942 has 65536"
-    assert faults_of(output, "gfx942", "gathers") == {expected}
-    assert not faults_of(output, "gfx950", "gathers")
+    assert faults_of(faulty.out, "gfx942", "gathers") == {expected}
+    assert not faults_of(faulty.out, "gfx950", "gathers")
 
 
 @pytest.mark.slow
 def test_attention_without_a_matrix_product_fails_on_either_size_of_storage(monkeypatch):
     monkeypatch.setattr(faulty_kernels, "OPS", (faulty_kernels.Attention,))
-    status, output = run_on(FAULTY[:1], "--arch", "gfx942")
+    status, output, _ = run_on(FAULTY[:1], "--arch", "gfx942")
     assert status == 1
     assert "rmsnorm_h4096: computes gqa_paged without MFMA" in output
     assert "rmsnorm_h4096 over 2 GiB: computes gqa_paged without MFMA" in output
@@ -108,7 +98,7 @@ def test_all_builds_what_the_sample_leaves_out():
     pairs = [(4, 1), (8, 2), (4, 2)]
     space = [{"function": "copies", "num_warps": warps, "num_stages": n} for warps, n in pairs]
     assert trials.sample(space) == [0, 1]
-    status, output = run_on(space, "--arch", "gfx942", "--all")
+    status, output, _ = run_on(space, "--arch", "gfx942", "--all")
     assert status == 0
     assert "gfx942: 6 builds" in output
 
@@ -172,17 +162,6 @@ def test_a_load_that_takes_the_lanes_in_turn_is_counted():
     assert amd_loops.main_loop(assembly).lane_loops == 1
 
 
-def test_an_unknown_architecture_is_one_line_before_any_work():
-    message = "fib-apply: unknown architecture 'sm90'; choose gfx942 or gfx950\n"
-    assert run("--arch", "gfx942", "sm90") == (1, message)
-
-
-def test_no_jobs_is_one_line():
-    assert run("--jobs", "0") == (1, "fib-apply: --jobs must be at least 1\n")
-
-
 def test_without_triton_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    status, output = run()
-    assert status == 1
-    assert re.fullmatch(r"fib-apply: compile needs Triton\..*`cpu` extra\.\n", output)
+    assert re.search(r"compile needs Triton\..*`cpu` extra", refusal("compile"))

@@ -1,17 +1,15 @@
 """`fib-apply compile` on a dataset's own solutions, written as the public ones are."""
 
-import contextlib
-import io
 import re
 import shutil
 
 import pytest
 
-from fib_apply.cli import main
 from fib_apply.data import Definition, TraceSet
 from fib_apply.ops.gqa_decode import GqaDecode
 from tests.bench import datasets
 from tests.builders.solutions import NORM, solution
+from tests.cli.commands import refusal, run
 
 KERNELS = """
 import os, time, torch, triton
@@ -58,10 +56,7 @@ LAUNCHES = {
 
 
 def compiled(root, *arguments):
-    output = io.StringIO()
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-        status = main(["compile", "--local", str(root), "--jobs", "1", *arguments])
-    return status, output.getvalue()
+    return run("compile", "--local", root, "--jobs", "1", *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +72,7 @@ def root(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_sound_solution_is_built_for_each_kind_of_size(root, capfd):
-    status, output = compiled(root, "--arch", "gfx950", "--solutions", "sound", "in_tilelang")
+    status, output, _ = compiled(root, "--arch", "gfx950", "--solutions", "sound", "in_tilelang")
     assert status == 0, output
     assert re.search(r"sound on gfx950(?s:.*)\n +0 +copy( +[\d-]+){2} +0 +0 +8 +2 ", output), output
     assert "0: WIDTH=128 num_warps=2" in output and "in_tilelang is in tilelang" in output
@@ -87,7 +82,7 @@ def test_a_sound_solution_is_built_for_each_kind_of_size(root, capfd):
 
 @pytest.mark.exhaustive
 def test_each_fault_is_named_for_each_architecture(root):
-    status, output = compiled(root, "--solutions", "faulty")
+    status, output, _ = compiled(root, "--solutions", "faulty")
     pattern = r"^(gfx\d+): faulty: (\w+), configuration \d, batch_size=1: (.*)"
     found = re.findall(pattern, output, re.M)
     faults = {(arch, function): fault for arch, function, fault in found}
@@ -100,7 +95,7 @@ def test_each_fault_is_named_for_each_architecture(root):
 
 @pytest.mark.slow
 def test_an_autotuner_needs_one_configuration_that_fits(root):
-    status, output = compiled(root, "--arch", "gfx942", "--solutions", "tuned")
+    status, output, _ = compiled(root, "--arch", "gfx942", "--solutions", "tuned")
     assert status == 0, output
     assert re.search(r"Note: tuned: copy, configuration 0.*: has 32 warps", output)
     assert "1: WIDTH=128 num_warps=2" in output
@@ -109,7 +104,7 @@ def test_an_autotuner_needs_one_configuration_that_fits(root):
 @pytest.mark.exhaustive
 def test_an_error_or_a_hang_costs_only_itself(root):
     names = ["hangs", "raises", "sound", "in_torch"]
-    status, output = compiled(root, "--arch", "gfx942", "--timeout", "20", "--solutions", *names)
+    status, output, _ = compiled(root, "--arch", "gfx942", "--timeout", "20", "--solutions", *names)
     assert status == 1 and "sound on gfx942" in output
     assert "gfx942: hangs: its process crashed, or one step took over 20 s" in output
     assert re.search(r"gfx942: raises: stops at batch_size=1: IndexError.*\(main.py:30\)", output)
@@ -132,19 +127,10 @@ def test_attention_gets_real_indices_and_a_large_cache(dataset_path, corpus, wor
         (path,) = corpus.glob(f"public/workloads/*/{definition.name}.jsonl")
         dataset.workloads_path.mkdir()
         shutil.copyfile(path, dataset.workloads_path / path.name)
-    status, output = compiled(dataset_path, "--arch", "gfx942")
+    status, output, _ = compiled(dataset_path, "--arch", "gfx942")
     assert status == 0 and "gfx942: 2 builds" in output, output
 
 
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--solutions", "snd"], "has no solution of its own named snd"),
-        (["--definitions", "rmsnorm_h12"], "has no solution for rmsnorm_h12"),
-        (["--solutions", "in_tilelang"], "has no such solution in Triton"),
-        (["--timeout", "nan"], "--timeout must be a positive number"),
-    ],
-)
-def test_a_mistake_is_one_line_before_any_work(root, arguments, message):
-    status, output = compiled(root, *arguments)
-    assert status == 1 and message in output and output.count("\n") == 1
+def test_a_solution_in_another_language_alone_is_refused(root):
+    complaint = refusal("compile", "--local", root, "--solutions", "in_tilelang")
+    assert "has no such solution in Triton" in complaint

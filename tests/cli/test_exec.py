@@ -13,10 +13,9 @@ import pytest
 import torch
 import wrapt
 
-import fib_apply
+from tests.conftest import CHECKOUT
 from tests.tracing.written import counts, workloads
 
-CHECKOUT = Path(fib_apply.__file__).parents[1]
 PYTHON = sys.executable
 EXEC = [PYTHON, "-m", "fib_apply", "exec"]
 IS_LOADED = "import sys; print('fib_apply' in sys.modules)"

@@ -1,46 +1,31 @@
 """`fib-apply explain`."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from fib_apply import hardware, ops, settings
 from fib_apply.adapters.base import Call, Form
-from fib_apply.cli import main
-from fib_apply.data import Definition, Trace, TraceSet
+from fib_apply.data import Trace, TraceSet
 from fib_apply.evidence import records as evidence
 from fib_apply.evidence.table import Table
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size, power_above
 from fib_apply.report.explanation import Explainer
 from fib_apply.report.survey import Survey
+from tests.cli.commands import output
+from tests.docs.pages import text_of
 from tests.records import SCALE, imported, marked, measured, solution, store
+from tests.report.made_up import norm
 
 H100 = hardware.Gpu("sm90", 132, 80, 32)
-NORM = ops.from_constants({"kind": "rmsnorm", "dtype": "bfloat16", "hidden_size": 128, "eps": 1e-6})
-NORM_DEFINITION = Definition.model_validate(NORM.definition())
-
-
-@pytest.fixture
-def explain(capsys):
-    def run(*arguments):
-        assert main(["explain", *map(str, arguments)]) == 0
-        return capsys.readouterr().out
-
-    return run
-
-
-@pytest.fixture
-def nothing_shipped(monkeypatch, tmp_path):
-    monkeypatch.setattr(settings, "SHIPPED_DATASET", tmp_path / "shipped")
 
 
 def clock(ratio):
     return {"stock": 10 * ratio, "ours": 10, "spread": [0, 0]}
 
 
-def test_each_rival_of_an_adapted_call_gets_its_reason(
-    explain, flashinfer, dataset_path, nothing_shipped, monkeypatch, tmp_path
+def test_each_candidate_of_an_adapted_call_gets_its_reason(
+    flashinfer, dataset_path, nothing_shipped, monkeypatch, tmp_path
 ):
     witness = tmp_path / "executed"
     candidates = {
@@ -54,17 +39,16 @@ def test_each_rival_of_an_adapted_call_gets_its_reason(
         "edited": {"digest": "0"},
         "suspect": {},
     }
+    definition, adapted = norm(128)
     solutions, traces = [], []
     for name, facts in candidates.items():
-        each = solution(name, f"open({str(witness)!r}, 'w')  # {name}", NORM_DEFINITION)
-        facts |= {"op": NORM.constants, "form": ["rmsnorm", [], "cuda"]}
-        facts |= {"definition": NORM_DEFINITION, "libs": evidence.installed_versions()}
+        each = solution(name, f"open({str(witness)!r}, 'w')  # {name}", definition)
         for rows in (2, 8, 32) if name == "second" else (2, 8):
-            traces.append(measured(each, {"batch_size": rows}, rows=rows, **facts))
+            traces.append(measured(each, {"batch_size": rows}, rows=rows, **adapted, **facts))
         solutions.append(each)
-    store(dataset_path, solutions, traces, NORM_DEFINITION)
+    store(dataset_path, solutions, traces, definition)
     monkeypatch.setenv("FIB_EXCLUDE", "sus*")
-    text = explain("rmsnorm_h128")
+    text = output("explain", "rmsnorm_h128")
     assert (
         """
 rmsnorm_h128 (rmsnorm, cuda)
@@ -87,21 +71,21 @@ rmsnorm_h128 (rmsnorm, cuda)
     assert not witness.exists()
 
 
-def test_a_definition_without_an_adapter(explain, dataset_path, nothing_shipped, monkeypatch):
+def test_a_definition_without_an_adapter(dataset_path, nothing_shipped, monkeypatch):
     first, second = marked(1), marked(2)
     traces = [measured(first, rows, ratio) for rows, ratio in ((2, 2), (4, 1.5), (16, 0.5))]
     traces += [measured(second, 2, 9, gpu="other"), imported(measured(second, 2, 9))]
     store(dataset_path, [first, second], traces)
-    text = explain("--details")
+    text = output("explain", "--details")
     assert "eager, rows 2-4: adds_1 (1.50-2.00x)\n  eager, rows 5-16: unchanged\n" in text
     assert "not adds_1: loses on GPU time" in text
     assert "Traces that do not count: 1 stale: another GPU; 1 imported" in text
-    assert "eager, rows 2: adds_2 (9.00x)" in explain(SCALE.name, "--gpu", "Other")
+    assert "eager, rows 2: adds_2 (9.00x)" in output("explain", SCALE.name, "--gpu", "Other")
     monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")
-    assert "eager, rows 2-16: adds_1 (0.50-2.00x)" in explain("--details")
+    assert "eager, rows 2-16: adds_1 (0.50-2.00x)" in output("explain", "--details")
 
 
-def test_by_default_each_definition_gets_one_row(explain, dataset_path, nothing_shipped):
+def test_by_default_each_definition_gets_one_row(dataset_path, nothing_shipped):
     losing, elsewhere, traced = (
         SCALE.model_copy(update={"name": name}) for name in ("losing", "old\x1b[2J", "t" * 70)
     )
@@ -113,7 +97,7 @@ def test_by_default_each_definition_gets_one_row(explain, dataset_path, nothing_
     store(dataset_path, [], [measured(third, 2, 2, elsewhere, libs=libs)], elsewhere)
     workload = Trace(definition=traced.name, workload=traces[0].workload)
     store(dataset_path, definition=traced).add_workload_traces([workload])
-    text = explain()
+    text = output("explain")
     rows = [re.split(" {2,}", line) for line in text.split("\n\n")[1].splitlines()]
     now = ".".join(evidence.toolchain_versions()["torch"].split(".")[:2])
     assert rows[1:-1] == [
@@ -123,12 +107,14 @@ def test_by_default_each_definition_gets_one_row(explain, dataset_path, nothing_
         [traced.name],
         ["", "nothing: never measured"],
     ]
-    assert "To measure here: fib-apply run --resume" in text and "\x1b" not in explain("--details")
+    assert "To measure here: fib-apply run --resume" in text and "\x1b" not in output(
+        "explain", "--details"
+    )
 
 
-def test_evidence_from_elsewhere_leads_to_both_next_commands(explain, dataset_path):
+def test_evidence_from_elsewhere_leads_to_both_next_commands(dataset_path, nothing_shipped):
     store(dataset_path, [marked(1)], [measured(marked(1), 2, gpu="other")])
-    text = explain(SCALE.name)
+    text = output("explain", SCALE.name)
     assert "scale_w4: no current evidence" in text
     assert f"fib-apply run --resume --local {dataset_path}\n" in text
     assert text.endswith("fib-apply explain --gpu other\n")
@@ -136,29 +122,14 @@ def test_evidence_from_elsewhere_leads_to_both_next_commands(explain, dataset_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [0, 1])
-def test_the_manuals_examples_are_true(explain, dataset_path, number):
-    page = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text("utf-8")
-    command, output = re.findall(r"`fib-apply explain (.*)`:\n\n```text\n([^`]*)", page)[number]
-    text = explain(*command.split())
-    assert output in text
+def test_the_manuals_examples_are_true(dataset_path, number):
+    page = text_of("docs/troubleshooting.md")
+    command, example = re.findall(r"`fib-apply explain (.*)`:\n\n```text\n([^`]*)", page)[number]
+    text = output("explain", *command.split())
+    assert example in text
     if number == 0:  # all of the shipped evidence, on one screen
         assert text.count("\n") <= 24 and max(map(len, text.splitlines()[1:16])) <= 100
     assert not dataset_path.exists()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["rmsnorm_h409"], "Did you mean rmsnorm_h4096"),
-        (["--gpu", "h100"], "Measured GPUs: sm90-132cu-80gib"),
-        (["--capacity", "0"], "must be positive"),
-        (["--local", "absent"], "is not a dataset"),
-    ],
-)
-def test_a_mistake_gets_one_line(capsys, arguments, message):
-    assert main(["explain", *arguments]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
 
 
 @pytest.mark.slow

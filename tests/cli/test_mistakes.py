@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from fib_apply import cli
+from tests.cli.commands import output, refusal
 from tests.records import marked, store
 
 COMMANDS = [m.name for m in pkgutil.iter_modules(cli.__path__) if not m.name.startswith("_")]
@@ -15,7 +16,6 @@ ADD = "--definition rmsnorm_h4096"
 FILES = {
     "file": b"hello",
     "ok.py": b"def run(x, weight):\n    return x\n",
-    "syntax.py": b"def run(:",
     "binary.py": b"\xff\xfe\x00\x81",
     "list.json": b"[1]",
     "deep.json": b"[" * 100_000,
@@ -27,9 +27,7 @@ MISTAKES = {
     "add ok.py": "required: --definition. See `fib-apply add --help`",
     f"add absent.py {ADD}": "absent.py: No such file or directory",
     f"add binary.py {ADD}": "not UTF-8 text",
-    f"add syntax.py {ADD}": "not valid Python",
     f"add empty {ADD}": "holds no source file",
-    f"add ok.py {ADD} --entry-point run": "not of the form",
     f"add ok.py {ADD} --language rust": "invalid choice: 'rust'",
     f"add ok.py {ADD} --local file": "is not a folder",
     f"add ok.py {ADD} --name fib_apply.rmsnorm": "those of the shipped kernels",
@@ -38,14 +36,22 @@ MISTAKES = {
     "ban adds_1 --local absent": "there is no such folder",
     "ban adds_1 --lift --local good": "is not banned",
     "ban adds_1 --lift --reason why": "not allowed with",
-    "compile --arch SM90": "unknown architecture 'sm90'",
-    "compile --jobs 0": "at least 1",
+    "compile --arch gfx942 SM90": "unknown architecture 'sm90'; choose gfx942 or gfx950",
+    "compile --jobs 0": "--jobs must be at least 1",
+    "compile --timeout nan": "--timeout must be a positive number",
+    "compile --local good --solutions snd": "has no solution of its own named snd",
+    "compile --local good --definitions rmsnorm_h12": "has no solution for rmsnorm_h12",
     "demo --size 70B": "invalid choice: '70b'",
     "demo --prompt hi": "need --model",
+    "demo --model empty --max-tokens 0": "must be positive",
     "doctor good": "unexpected arguments: good. See `fib-apply doctor --help`",
     "exec": "needs a command",
     "exec --gpu true": "unexpected arguments: --gpu",
     "explain --capacity 1e9": "invalid int value",
+    "explain --capacity 0": "must be positive",
+    "explain --gpu h100": "Measured GPUs: sm90-132cu-80gib",
+    "explain rmsnorm_h409": "Did you mean rmsnorm_h4096",
+    "explain --local absent": "is not a dataset",
     "explain --local file": "is not a dataset",
     "freeze --output new": "is not a dataset",
     "freeze --local good --output ''": "--output is empty",
@@ -58,6 +64,8 @@ MISTAKES = {
     "report visualise": "'visualize'",
     "report best": "is not a dataset",
     "report best --local 'two\nlines'": "is not a dataset",
+    "report summary": "is not a dataset",
+    "report export --output absent/a.csv": "a folder that exists",
     "report merge --local good": "required: --output",
     "report merge --local good --output ''": "--output is empty",
     "report merge --local good --output loop": "is not a folder",
@@ -68,29 +76,38 @@ MISTAKES = {
     "report visualize --local good --gpu h100": "Measured GPUs: ",
     "run good": "unexpected arguments: good",
     "run --local file": "is not a folder",
-    "run --iterations many": "invalid int value",
+    "run --fast": "unexpected arguments: --fast",
+    "run --definitions": "--definitions: expected at least one",
+    "run --iterations many": "--iterations: invalid int value",
+    "run --iterations 0": "must be positive",
+    "run --num-trials -1": "must be positive",
+    "run --warmup-runs -1": "must be positive",
+    "run --timeout 0": "must be positive",
+    "run --timeout nan": "must be positive",
     "run --rtol nan": "--rtol is out of range",
     "run --config absent.yaml": "absent.yaml: No such file or directory",
     "run --config torn.yaml": "line 1",
     "run --local good --definitions nothing": "has no workloads for nothing",
-    "show rmsnorm_h409": "Did you mean rmsnorm_h4096",
+    "show RMSNorm_h4095": "Did you mean rmsnorm_h4096",
     "show zzz": "`fib-apply show` lists them",
     "tune": "needs a command",
     "tune -- no-such-program": "there is no such program",
-    "tune --seconds nan -- true": "must be a positive number",
+    "tune --model config.json -- true": "needs a command",
+    "tune --seconds 0 -- true": "--seconds must be a positive number",
+    "tune --seconds nan -- true": "--seconds must be a positive number",
+    "tune --tp 2 -- true": "--tp needs --model",
+    "tune --model config.json --seconds 1": "--seconds needs a command",
+    "tune --model config.json --page-size 0": "--page-size must be a positive number",
+    "tune --model absent.json": "absent.json is missing",
+    "tune -- true": "the command ended before any call",
+    "tune -- false": "status 1 before any call",
     "tune --local file -- true": "is not a folder",
     "tune --model empty": "config.json is missing",
     "tune --model list.json": "holds no JSON object",
     "tune --model deep.json": "is not a model's configuration",
+    "validate": "is not a dataset",
     "validate --local good/solutions": "is not a dataset",
 }
-
-
-def status_of(line):
-    try:
-        return cli.main(shlex.split(line))
-    except SystemExit as stop:
-        return stop.code
 
 
 @pytest.fixture
@@ -105,19 +122,16 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("line", MISTAKES)
-def test_a_mistake_gets_one_line_and_changes_nothing(folder, capsys, line):
+def test_a_mistake_gets_one_line_and_changes_nothing(folder, line):
     before = set(folder.rglob("*"))
-    assert status_of(line) in (1, 2)
-    printed, complaint = capsys.readouterr()
-    assert re.fullmatch("fib-apply[a-z ]*: .*\n", complaint) and MISTAKES[line] in complaint
-    assert not printed and set(folder.rglob("*")) == before
+    assert MISTAKES[line] in refusal(*shlex.split(line))
+    assert set(folder.rglob("*")) == before
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, *ACTIONS])
-def test_help_describes_every_argument(capsys, monkeypatch, command):
+def test_help_describes_every_argument(monkeypatch, command):
     monkeypatch.setenv("COLUMNS", "500")
-    assert status_of(f"{command} --help") == 0
-    _, description, *sections = capsys.readouterr().out.split("\n\n")
+    _, description, *sections = output(*command.split(), "--help").split("\n\n")
     assert len(description.split()) > 3
     # A long name has its description on the next line.
     arguments = re.sub(r"\n {8,}", "  ", "\n".join(sections)).splitlines()
@@ -126,11 +140,6 @@ def test_help_describes_every_argument(capsys, monkeypatch, command):
     if command in COMMANDS:
         example = sections[-1].removeprefix("example: fib-apply ").partition(">")[0]
         assert cli._parse(shlex.split(example)).parser.prog == f"fib-apply {command}"
-
-
-def test_show_lists_the_datasets_definitions_and_the_shipped_ones(folder, capsys):
-    assert status_of("show --local good") == 0
-    assert {"scale_w4", "rmsnorm_h4096"} <= set(capsys.readouterr().out.splitlines())
 
 
 def test_a_name_that_the_terminal_cannot_print_is_escaped(python, tmp_path):

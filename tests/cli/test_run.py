@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.cli import main
 from fib_apply.data import TraceSet
 from tests.builders.solutions import NORM, TRITON_NORM, returning, solution
+from tests.cli.commands import refusal
 from tests.dispatch.counting import counted
 from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
 
@@ -241,40 +241,10 @@ def test_a_public_dataset_is_measured_around_its_faults(command, corpus, dataset
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--iterations", "0"],
-        ["--num-trials", "-1"],
-        ["--warmup-runs", "-1"],
-        ["--timeout", "0"],
-        ["--timeout", "nan"],
-    ],
-    ids=" ".join,
-)
-def test_a_bad_number_gets_one_line_before_any_work(capsys, dataset_path, flags):
-    assert main(["run", *flags, "--solutions", "absent"]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("fib-apply: ") and "positive" in line
-    assert not dataset_path.exists()
-
-
-@pytest.mark.parametrize("flags", [["--iterations", "many"], ["--definitions"], ["--fast"]])
-def test_a_bad_flag_is_named(capsys, flags):
-    with pytest.raises(SystemExit, match="2"):
-        main(["run", *flags])
-    assert flags[0] in capsys.readouterr().err.splitlines()[-1]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flag", "name"),
-    [("--definitions", "rmsnorm_h12"), ("--solutions", "fib_apply.rms"), ("--local", __file__)],
-    ids=["definition", "solution", "file_for_folder"],
+    ("flag", "name"), [("--definitions", "rmsnorm_h12"), ("--solutions", "fib_apply.rms")]
 )
-def test_a_bad_name_gets_one_line_and_nothing_is_measured(command, traced, flag, name):
-    finished = command("run", flag, name, check=False, FIB_DATASET_PATH=traced.root)
-    (line,) = finished.stderr.strip().splitlines()
-    assert line.startswith("fib-apply: ") and name in line
-    assert finished.returncode == 1 and not finished.stdout.strip()
+def test_a_bad_name_gets_one_line_and_nothing_is_measured(traced, flag, name):
+    assert name in refusal("run", "--local", traced.root, flag, name)
     assert not (traced.root / "evidence").exists()

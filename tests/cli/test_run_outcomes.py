@@ -5,11 +5,11 @@ import pytest
 import fib_apply
 from fib_apply.bench import Benchmark, BenchmarkConfig
 from fib_apply.bench.scheduling.resuming import settled
-from fib_apply.cli import main
 from fib_apply.data import EvaluationStatus, TraceSet
 from fib_apply.errors import UserError
 from tests.bench import datasets
 from tests.bench.datasets import RIGHT_GEMM, RIGHT_NORM, evaluations, statuses
+from tests.cli.commands import output, refusal, run
 from tests.dispatch.counting import counted
 from tests.records import marked, measured
 from tests.tracing.calls import norm_inputs
@@ -19,7 +19,7 @@ FLAGS = ["--warmup-runs", "0", "--iterations", "1", "--num-trials", "1"]
 
 
 @pytest.mark.slow
-def test_a_run_fails_until_a_missing_module_is_there(flashinfer, tmp_path, monkeypatch, capsys):
+def test_a_run_fails_until_a_missing_module_is_there(flashinfer, tmp_path, monkeypatch):
     dataset = TraceSet.from_path()
     early = "import latecomer\ndef run(x, w): return right(x, w)"
     late = "def run(x, w):\n    import latecomer\n    return right(x, w)"
@@ -28,13 +28,13 @@ def test_a_run_fails_until_a_missing_module_is_there(flashinfer, tmp_path, monke
         dataset, GEMM, [2], {"late": late, "wrong": "run = lambda x, w: 1 / 0"}, RIGHT_GEMM
     )
     command = ["run", "--resume", *FLAGS, "--solutions", *datasets.own(dataset)]
-    assert main(command) == 1
-    assert capsys.readouterr().err.endswith(f"nothing in {dataset.root} passed\n")
+    status, _, complaint = run(*command)
+    assert status == 1 and complaint.endswith(f"nothing in {dataset.root} passed\n")
 
     (tmp_path / "latecomer.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
-    assert main(command) == 0
+    output(*command)
     found = {name: statuses(each) for name, each in evaluations(TraceSet.from_path()).items()}
     assert found == {
         f"{NORM.name}.early": ["COMPILE_ERROR", "PASSED", "PASSED", "PASSED"],
@@ -85,10 +85,9 @@ def test_an_override_beats_every_level_of_a_file(tmp_path):
     ("table", "name", "meant"),
     [("op_type_config", "RMSNorm", "rmsnorm"), ("definition_config", "rmsnorm_128", NORM.name)],
 )
-def test_a_mistyped_name_in_the_settings_is_refused(tmp_path, capsys, table, name, meant):
+def test_a_mistyped_name_in_the_settings_is_refused(tmp_path, table, name, meant):
     (tmp_path / "c.yaml").write_text(f"{table}: {{{name}: {{rtol: 0.001}}}}")
-    assert main(["run", "--config", str(tmp_path / "c.yaml")]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
+    line = refusal("run", "--config", tmp_path / "c.yaml")
     assert repr(name) in line and f"Did you mean {meant}" in line
     with pytest.raises(UserError, match=name):
         Benchmark(TraceSet(), BenchmarkConfig(**{table: {name: {}}})).run_all()
@@ -102,14 +101,13 @@ def test_a_mistyped_name_in_the_settings_is_refused(tmp_path, capsys, table, nam
         ("solutions", ["add", "k.py", "--definition", GEMM.name]),
     ],
 )
-def test_a_linked_folder_gets_one_line(tmp_path, monkeypatch, capsys, folder, command):
+def test_a_linked_folder_gets_one_line(tmp_path, monkeypatch, folder, command):
     dataset = TraceSet.from_path()
     datasets.add(dataset, GEMM, [1], {"plain": datasets.MATMUL} if folder == "traces" else {})
     monkeypatch.chdir(tmp_path)
     (tmp_path / "k.py").write_text(datasets.MATMUL)
     (tmp_path / "elsewhere").mkdir()
     (dataset.root / folder).symlink_to(tmp_path / "elsewhere")
-    assert main(command) == 1
-    (line,) = capsys.readouterr().err.strip().splitlines()
+    line = refusal(*command)
     assert folder in line and "leads outside the dataset" in line
     assert not any((tmp_path / "elsewhere").iterdir())

@@ -51,13 +51,8 @@ def reference_model(folder, dtype=torch.float32):
     return transformers.LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
-def assert_within_rounding(folder, prompt, logits, dtype=torch.bfloat16):
-    """`logits` has a row for each greedy token after `prompt`."""
-    assert_all_within_rounding(folder, [(prompt, logits)], dtype)
-
-
 @torch.no_grad()
-def assert_all_within_rounding(folder, answers, dtype=torch.bfloat16):
+def assert_within_rounding(folder, answers, dtype=torch.bfloat16):
     """`answers` are pairs of a prompt and its logits, which are judged together.
 
     The truth is transformers in fp32. In `dtype` it rounds wherever our loop does, and more often,

@@ -12,9 +12,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from fib_apply.cli import main
 from fib_apply.demo.checkpoint import Checkpoint
 from fib_apply.demo.text import Tokenizer
+from tests.cli.commands import refusal
 from tests.demo.checkpoints import CHAT, WORDS, edit_json, save_tiny
 
 
@@ -26,18 +26,6 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def folder(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "model")
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        assert main(["demo", *map(str, arguments)]) == 1
-        printed = capsys.readouterr()
-        assert not printed.out and printed.err.count("\n") == 1, printed
-        return printed.err
-
-    return run
 
 
 @pytest.fixture
@@ -85,54 +73,52 @@ def test_a_config_with_a_bom_and_crlf_is_the_same(folder, saved):
         ({"num_hidden_layers": 1}, "no part of this Llama"),
     ],
 )
-def test_a_config_that_cannot_be_run(folder, refusal, fields, cause):
+def test_a_config_that_cannot_be_run(folder, fields, cause):
     edit_json(folder / "config.json", **fields)
-    assert cause in refusal("--model", folder)
+    assert cause in refusal("demo", "--model", folder)
 
 
 @pytest.mark.parametrize("pattern", ["config.json", "model-00002-*", "tokenizer.json"])
-def test_a_file_that_is_cut_short_or_missing(folder, refusal, pattern):
+def test_a_file_that_is_cut_short_or_missing(folder, pattern):
     (path,) = folder.glob(pattern)
     path.write_bytes(path.read_bytes()[:-20])
     cause = f"the tokenizer in {folder}" if pattern == "tokenizer.json" else f"cannot read {path}"
-    assert cause in refusal("--model", folder)
+    assert cause in refusal("demo", "--model", folder)
     path.unlink()
-    assert f"{path} is missing" in refusal("--model", folder)
+    assert f"{path} is missing" in refusal("demo", "--model", folder)
 
 
-def test_weights_that_are_absent_or_quantised(folder, refusal):
+def test_weights_that_are_absent_or_quantised(folder):
     (folder / "model.safetensors.index.json").unlink()
-    assert "model.safetensors is missing" in refusal("--model", folder)
+    assert "model.safetensors is missing" in refusal("demo", "--model", folder)
     weights = {"model.norm.weight": torch.ones(64, dtype=torch.int8)}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    assert "model.norm.weight as I8" in refusal("--model", folder)
+    assert "model.norm.weight as I8" in refusal("demo", "--model", folder)
 
 
-def test_options_that_make_no_sense(folder, refusal):
-    assert "need --model" in refusal("--prompt", "w1")
-    assert "must be positive" in refusal("--model", folder, "--max-tokens", 0)
-    too_long = refusal("--model", folder, "--prompt", "w1 " * 500, "--max-tokens", 12)
+def test_a_prompt_that_is_too_long(folder):
+    too_long = refusal("demo", "--model", folder, "--prompt", "w1 " * 500, "--max-tokens", 12)
     assert "501 tokens and 12 new ones exceed the model's context of 512" in too_long
 
 
-def test_without_the_extra(folder, refusal, monkeypatch):
+def test_without_the_extra(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.delitem(sys.modules, "fib_apply.demo.checkpoint")
-    assert "needs the `model` extra" in refusal("--model", folder)
+    assert "needs the `model` extra" in refusal("demo", "--model", folder)
 
 
-def test_no_network_and_a_mistyped_folder(refusal, hub_at, tmp_path):
+def test_no_network_and_a_mistyped_folder(hub_at, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         hub_at(deaf.getsockname()[1])
-        assert "the hub cannot be reached" in refusal("--model", "owner/model")
-        assert "neither a folder nor a name" in refusal("--model", tmp_path / "absent")
+        assert "the hub cannot be reached" in refusal("demo", "--model", "owner/model")
+        assert "neither a folder nor a name" in refusal("demo", "--model", tmp_path / "absent")
 
 
 @pytest.mark.parametrize(
     ("code", "cause"), [("RepoNotFound", "no model of that name"), ("GatedRepo", "it is gated")]
 )
-def test_a_model_that_the_hub_withholds(refusal, hub_at, code, cause):
+def test_a_model_that_the_hub_withholds(hub_at, code, cause):
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response_only(401)
@@ -142,6 +128,6 @@ def test_a_model_that_the_hub_withholds(refusal, hub_at, code, cause):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         hub_at(server.server_port)
-        message = refusal("--model", "owner/model")
+        message = refusal("demo", "--model", "owner/model")
         server.shutdown()
     assert cause in message

@@ -5,15 +5,10 @@ import torch
 
 from fib_apply.demo import generate as generation
 from fib_apply.demo.checkpoint import Checkpoint
-from fib_apply.demo.hub import Unavailable, folder_of
+from fib_apply.demo.hub import folder_of
 from fib_apply.demo.text import QUESTION, Tokenizer
-from tests.demo.checkpoints import (
-    assert_all_within_rounding,
-    assert_within_rounding,
-    edit_json,
-    reference_model,
-    save_tiny,
-)
+from fib_apply.errors import UserError
+from tests.demo.checkpoints import assert_within_rounding, edit_json, reference_model, save_tiny
 from tests.substitution import DEVICE, substituting
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +59,7 @@ def substituted_logits_of(folder, prompt, most_tokens):
 def test_stock_gives_the_logits_of_transformers(tmp_path, settings):
     folder = save_tiny(tmp_path, **settings)
     assert (folder / "model.safetensors").exists() != ("shard" in settings)
-    assert_within_rounding(folder, PROMPT, logits_of(folder, PROMPT, 8))
+    assert_within_rounding(folder, [(PROMPT, logits_of(folder, PROMPT, 8))])
 
 
 def test_an_old_fp16_checkpoint_is_run_in_fp16_with_its_rope_scaling(tmp_path):
@@ -72,24 +67,24 @@ def test_an_old_fp16_checkpoint_is_run_in_fp16_with_its_rope_scaling(tmp_path):
     old = {"torch_dtype": "float16", "rope_theta": 50.0, "rope_scaling": LLAMA3}
     edit_json(folder / "config.json", dtype=None, rope_parameters=None, **old)
     assert Checkpoint(folder).config.rope_parameters == {"rope_theta": 50.0, **LLAMA3}
-    assert_within_rounding(folder, PROMPT, logits_of(folder, PROMPT, 8), torch.float16)
+    assert_within_rounding(folder, [(PROMPT, logits_of(folder, PROMPT, 8))], torch.float16)
 
 
 @pytest.mark.parametrize("length", [1, generation.PROMPT_CHUNK + 4])
 def test_prompts_of_one_token_and_of_several_chunks(tmp_path, length):
     folder, prompt = save_tiny(tmp_path), (PROMPT * 30)[:length]
-    assert_within_rounding(folder, prompt, logits_of(folder, prompt, 4))
+    assert_within_rounding(folder, [(prompt, logits_of(folder, prompt, 4))])
 
 
 def test_the_shipped_kernels_give_the_logits_of_transformers(tmp_path):
     folder = save_tiny(tmp_path, rope_parameters={"rope_theta": 50.0, **LLAMA3})
-    assert_within_rounding(folder, PROMPT[:4], substituted_logits_of(folder, PROMPT[:4], 3))
+    assert_within_rounding(folder, [(PROMPT[:4], substituted_logits_of(folder, PROMPT[:4], 3))])
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="graphs need a GPU")
 def test_a_replayed_graph_gives_the_logits_of_transformers(tmp_path):
     folder = save_tiny(tmp_path)
-    assert_within_rounding(folder, PROMPT, logits_of(folder, PROMPT, 8, graph=True))
+    assert_within_rounding(folder, [(PROMPT, logits_of(folder, PROMPT, 8, graph=True))])
 
 
 def test_any_end_token_of_the_generation_config_ends_the_text(tmp_path):
@@ -106,7 +101,8 @@ def test_any_end_token_of_the_generation_config_ends_the_text(tmp_path):
 def smol():
     try:
         return folder_of(SMOL)
-    except Unavailable as error:
+    except UserError as error:
+        assert "cannot get" in str(error)
         pytest.skip(str(error))
 
 
@@ -123,7 +119,7 @@ def test_a_real_model_gives_the_logits_and_the_greedy_tokens_of_transformers(smo
     if run is substituted_logits_of and DEVICE == "cpu":
         prompts = [prompts[0][-13:]]  # from the user's turn on: an interpreted token takes seconds
     answers = [(prompt, run(smol, prompt, 8)) for prompt in prompts]
-    assert_all_within_rounding(smol, answers)
+    assert_within_rounding(smol, answers)
     prompt, logits = answers[0]
     expected = reference_model(smol).generate(
         torch.tensor([prompt]), max_new_tokens=8, do_sample=False

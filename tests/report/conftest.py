@@ -1,9 +1,25 @@
 """The report in a real Chromium. Where there is none, these tests are skipped."""
 
+import shutil
+
 import pytest
 
-from fib_apply.cli import main
+from fib_apply import settings
+from tests.cli import commands
 from tests.report.reader import CHROMIUM, Reader, chromium
+
+
+@pytest.fixture
+def shipped(tmp_path, monkeypatch):
+    """A few definitions' shipped evidence in the place of all, which is slow to read."""
+    folder = tmp_path / "shipped"
+    for name in ("rmsnorm_h4096", "gelu_and_mul_i24576"):
+        for path in settings.SHIPPED_DATASET.rglob(f"{name}.json*"):
+            copy = folder / path.relative_to(settings.SHIPPED_DATASET)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+    monkeypatch.setattr(settings, "SHIPPED_DATASET", folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +40,7 @@ def visualize(browser, tmp_path):
         page.on(event, lambda what: complaints.append(str(what)))
 
     def open_report(*options):
-        assert main(["report", "visualize", "--output", str(output), *map(str, options)]) == 0
+        commands.output("report", "visualize", "--output", output, *options)
         page.goto(output.as_uri())
         return Reader(page)
 

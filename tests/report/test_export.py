@@ -8,38 +8,30 @@ from statistics import geometric_mean
 
 import pytest
 
-from fib_apply.cli import main
 from fib_apply.report.survey import Survey
+from tests.cli.commands import output
 from tests.records import marked, solution, store
-from tests.report.made_up import H100, foreign, lines_of, ship_only, timed
+from tests.report.made_up import H100, foreign, lines_of, timed
 
+pytestmark = pytest.mark.usefixtures("shipped")
 NORM = "rmsnorm_h4096"
 
 
-@pytest.fixture(autouse=True)
-def shipped(tmp_path, monkeypatch):
-    return ship_only([NORM], tmp_path / "shipped", monkeypatch)
-
-
-@pytest.fixture
-def export(capsys):
-    def run(*options):
-        assert main(["report", "export", *map(str, options)]) == 0
-        return capsys.readouterr().out
-
-    return run
+def export(*options):
+    return output("report", "export", *options)
 
 
 def rows_of(text):
     return list(csv.DictReader(io.StringIO(text, newline="")))
 
 
-def test_both_formats_hold_the_ranks_and_where_they_come_from(export, dataset_path, tmp_path):
+def test_both_formats_hold_the_ranks_and_where_they_come_from(dataset_path, tmp_path):
     fast, slow = marked(1).model_copy(update={"licence": "MIT"}), marked(2)
     traces = [timed(fast, 2, 6), timed(fast, 4, 1.5), timed(slow, 2, 24)]
     traces += [foreign(slow, 5, "2026-03-01T00:00:00+02:00", "B200", {"torch": "2.8.0"})]
     traces += [foreign(slow, None, "2026-03-02T01:00:00+02:00", "B200", {"torch": "2.9.1"})]
     store(dataset_path, [fast, slow], traces)
+    output("ban", slow.name)
     text = export()
     assert str(tmp_path) not in text
     own, theirs = (b for b in json.loads(text)["leaderboards"] if b["definition"] == "scale_w4")
@@ -52,6 +44,7 @@ def test_both_formats_hold_the_ranks_and_where_they_come_from(export, dataset_pa
         ({"rows": 4}, 1.5),
     ]
     assert (second["rank"], second["gpu_speedup"], second["loses_on"]) == (2, 0.5, 1)
+    assert (first["banned"], second["banned"]) == (False, True)
 
     export("--output", tmp_path / "boards.CSV")
     rows = rows_of((tmp_path / "boards.CSV").read_text())
@@ -61,12 +54,12 @@ def test_both_formats_hold_the_ranks_and_where_they_come_from(export, dataset_pa
         ["adds_2", "2", "0.5", "1", "dataset", "2026-01-01T00:00:00+00:00"],
         ["adds_2", "", "", "0", "dataset", "2026-03-01T23:00:00+00:00"],
     ]
-    assert rows[-1]["versions"] == "torch 2.9.1"
+    assert (rows[-1]["versions"], rows[-1]["banned"]) == ("torch 2.9.1", "True")
 
 
 @pytest.mark.parametrize("dataset", ["absent", "of its own", "a copy"])
-def test_shipped_winners_are_there_once(export, shipped, dataset_path, dataset):
-    lines = lines_of(shipped / "evidence")
+def test_shipped_winners_are_there_once(shipped, dataset_path, dataset):
+    lines = [line for line in lines_of(shipped / "evidence") if line["definition"] == NORM]
     facts = [line["evaluation"]["fib_apply"] for line in lines]
     if dataset == "a copy":
         shutil.copytree(shipped, dataset_path)
@@ -84,7 +77,7 @@ def test_shipped_winners_are_there_once(export, shipped, dataset_path, dataset):
     assert float(row["gpu_speedup"]) == pytest.approx(expected, rel=1e-3)
 
 
-def test_no_cell_is_a_formula_and_json_keeps_the_text(export, dataset_path):
+def test_no_cell_is_a_formula_and_json_keeps_the_text(dataset_path):
     texts = ["=1+1", "+1", "-1", "@SUM(A1)", " \t=1", "\r=1", "a;=1", 'a,"\n=1', "\uff1d1"]
     solutions = [solution(f"s{n}", f"run = {n}") for n in range(len(texts))]
     signed = [
@@ -98,8 +91,3 @@ def test_no_cell_is_a_formula_and_json_keeps_the_text(export, dataset_path):
     assert [row["author"].replace("'", "") for row in rows_of(text)[: len(texts)]] == texts
     entries = json.loads(export())["leaderboards"][0]["entries"]
     assert [entry["author"] for entry in entries] == texts
-
-
-def test_a_wrong_output_is_refused(tmp_path, capsys):
-    assert main(["report", "export", "--output", str(tmp_path / "absent" / "a.csv")]) == 1
-    assert "a folder that exists" in capsys.readouterr().err

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.data import Definition
-from fib_apply.evidence.records import installed_versions
-from fib_apply.ops.rmsnorm import RMSNorm
 from tests.records import marked, measured, ones, solution, store
+from tests.report.made_up import norm
 from tests.substitution import normal
 from tests.tracing.calls import on_the_cpu_back_end
 
@@ -16,15 +14,13 @@ pytestmark = on_the_cpu_back_end
 
 def measure_norm(root, width, sizes, ratio, **facts):
     """flashinfer takes `10 * ratio` microseconds at each size."""
-    op = RMSNorm("bfloat16", width, 1e-6)
-    definition = Definition.model_validate(op.definition())
+    definition, adapted = norm(width)
     own = solution(f"mine_{width}", "def run(x, weight):\n    return x\n", definition)
-    facts |= {"op": op.constants, "form": ["rmsnorm", [], "cuda"], "libs": installed_versions()}
-    traces = [measured(own, {"batch_size": n}, ratio, definition, rows=n, **facts) for n in sizes]
+    traces = [measured(own, {"batch_size": n}, ratio, rows=n, **adapted, **facts) for n in sizes]
     store(root, [own], traces, definition)
 
 
-@pytest.mark.usefixtures("unchecked")
+@pytest.mark.usefixtures("unchecked", "shipped")
 def test_time_is_calls_times_flashinfers_and_winners_are_applys(
     visualize, dataset_path, flashinfer
 ):
@@ -69,6 +65,7 @@ def test_shipped_evidence_is_shown_for_the_calls_that_reach_it(visualize, flashi
     assert shown == {"rmsnorm_h4096", "rmsnorm_h2048_eps1e-05"}
 
 
+@pytest.mark.usefixtures("shipped")
 def test_another_machines_dataset_is_judged_for_it_on_request(visualize, dataset_path, flashinfer):
     measure_norm(dataset_path, 64, [2], 3, gpu="theirs")
     with fib_apply.enable_tracing():

@@ -8,10 +8,9 @@ import pytest
 
 from fib_apply import settings
 from fib_apply.data import Definition, Solution, Trace
-from fib_apply.evidence.records import installed_versions
-from fib_apply.ops.rmsnorm import RMSNorm
+from tests.cli.commands import output
 from tests.records import imported, marked, measured, solution, store
-from tests.report.made_up import H100, lines_of, timed
+from tests.report.made_up import H100, lines_of, norm, timed
 
 
 @pytest.mark.exhaustive
@@ -89,7 +88,7 @@ def test_the_shipped_evidence_is_shown_when_there_is_no_dataset(visualize, datas
     assert charted == {f"#definition/{t['definition']}" for t in traces}
 
 
-def test_ranks_are_among_the_solutions_that_passed_there(visualize, dataset_path):
+def test_ranks_are_among_the_solutions_that_passed_there(visualize, shipped, dataset_path):
     first, second, third, broken = solutions = [marked(n) for n in range(1, 5)]
     traces = [
         *(timed(first, 2, 4), timed(second, 2, 6), timed(third, 2, 24)),
@@ -101,14 +100,16 @@ def test_ranks_are_among_the_solutions_that_passed_there(visualize, dataset_path
     ]
     traces[-1].evaluation.environment.hardware = H100
     store(dataset_path, solutions, traces)
+    output("ban", third.name)
     reader = visualize()
+    assert reader.column("#definitions", "Leader") == ["adds_1", "adds_2", "adds_3 banned"]
     freshnesses = reader.column("#definitions", "Evidence")
     assert freshnesses == ["current", "stale another GPU", "imported"]
     reader.follow("scale_w4")
     assert [[*row.values()] for row in reader.rows("#leaderboard")] == [
         ["1 of 3", "adds_1", *["3.46× 3.00–4.00"] * 2, "1", "0", "2 of 2"],
         ["2 of 3", "adds_2", *["3.10× 2.00–4.80"] * 2, "1", "0", "2 of 2"],
-        ["3 of 3", "adds_3", *["0.500×"] * 2, "0", "1", "1 of 1"],
+        ["3 of 3", "adds_3 banned", *["0.500×"] * 2, "0", "1", "1 of 1"],
         ["failed", "adds_4", "", "", "0", "0", "0 of 1"],
     ]
     assert "bytes that these workloads move are unknown" in reader.page.inner_text("figcaption")
@@ -129,16 +130,15 @@ def test_ranks_are_among_the_solutions_that_passed_there(visualize, dataset_path
     reader.page.wait_for_selector("[aria-current=true]:has-text('other')")
 
 
-def test_a_solution_at_the_memory_floor_is_drawn_on_it(visualize, dataset_path, flashinfer):
-    op = RMSNorm("bfloat16", 1024, 1e-6)
-    definition = Definition.model_validate(op.definition())
+def test_a_solution_at_the_memory_floor_is_drawn_on_it(
+    visualize, shipped, dataset_path, flashinfer
+):
+    definition, adapted = norm(1024)
     own = solution("ideal", "run = None", definition)
-    facts = {"op": op.constants, "form": ["rmsnorm", [], "cuda"], "libs": installed_versions()}
     traces = []
     for rows in (100, 1000, 10000):
         ideal = (2 * rows + 1) * 1024 * 2 / 3.35e6
-        size = {"batch_size": rows}
-        traces.append(timed(own, size, ideal, stock=10 * ideal, definition=definition, **facts))
+        traces.append(timed(own, {"batch_size": rows}, ideal, stock=10 * ideal, **adapted))
     store(dataset_path, [own], traces, definition)
     reader = visualize()
     reader.follow("rmsnorm_h1024")
@@ -155,7 +155,7 @@ def test_a_solution_at_the_memory_floor_is_drawn_on_it(visualize, dataset_path, 
     assert reader.dots("colour0") and not reader.page.locator("g.floor").count()
 
 
-def test_what_an_approver_is_told_of_a_solution(visualize, tmp_path):
+def test_what_an_approver_is_told_of_a_solution(visualize, shipped, tmp_path):
     old = solution("kernel", "run = 1")
     new = solution("kernel", "# SPDX-License-Identifier: MIT\nrun = 2\n", target_hardware=["B200"])
     licensed = solution("licensed", "run = 3", target_hardware=["NVIDIA_H100", "gfx942"])
@@ -189,7 +189,7 @@ def test_what_an_approver_is_told_of_a_solution(visualize, tmp_path):
         "\"' onfocus=alert(3) autofocus x='{{ 7 * 7 }} &lt; ${alert(4)} #?%zz \\ __proto__ 中",
     ],
 )
-def test_dataset_text_stays_text(visualize, dataset_path, tmp_path, text):
+def test_dataset_text_stays_text(visualize, shipped, dataset_path, tmp_path, text):
     tensor = {"shape": [text], "dtype": "float32"}
     code = f"open({str(tmp_path / 'ran')!r}, 'w')\n# {text}\ndef run(x):\n    return x\n"
     definition = Definition(

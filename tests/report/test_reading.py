@@ -6,9 +6,9 @@ import pytest
 
 from fib_apply.evidence.records import toolchain_versions
 from tests.records import SCALE, marked, solution, store
-from tests.report.made_up import H100, foreign, lines_of, ship_only, timed
+from tests.report.made_up import H100, foreign, lines_of, timed
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shipped")]
 FIRST, SECOND = marked(1), marked(2)
 _VIEW = """() => ({
     text: document.body.innerText,
@@ -19,11 +19,6 @@ _VIEW = """() => ({
 })"""
 _SIDEWAYS = """() => [document.documentElement, ...document.querySelectorAll(".frame, figure, dl")]
     .filter(each => each.scrollWidth > each.clientWidth).length"""
-
-
-@pytest.fixture(autouse=True)
-def shipped(tmp_path, monkeypatch):
-    return ship_only(["rmsnorm_h4096", "gelu_and_mul_i24576"], tmp_path / "shipped", monkeypatch)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ time.sleep(600)
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(command, "LINGER_SECONDS", 1)
+    monkeypatch.setattr(command, "LINGER_SECONDS", 0.1)
     monkeypatch.setattr(command, "ESCALATION", [(each, 0.7) for each, _ in command.ESCALATION])
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.tuning import saving, summary
+from fib_apply.tuning import saving
 from fib_apply.tuning.model import LayerSizes
 from fib_apply.tuning.model_calls import ModelCalls
 from tests.evidence.measured import DECODE, Dataset
@@ -35,7 +35,7 @@ def test_it_is_weighted_by_this_runs_calls(flashinfer, dataset_path, capsys):
     (found,) = savings.values()
     assert (found.calls, found.substituted) == (10, 7)
     assert (found.eager, found.captured) == pytest.approx((4 * 5 + 3 * 2, 4 * 8 + 3 * 2 + 2 * 5))
-    summary.show(savings, True, "the line")
+    saving.show(savings, True, "the line")
     printed = " ".join(capsys.readouterr().out.split())
     assert "rmsnorm_h128 10 7 2.6 us 4.8 us" in printed
     assert "save 26.0 us of the 70.0 us" in printed and printed.endswith("the line")

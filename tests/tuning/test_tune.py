@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from fib_apply.bench.scheduling.messages import Outcome
-from fib_apply.cli import main
+from tests.cli.commands import output
 from tests.tracing import written
 from tests.tracing.calls import on_the_cpu_back_end
 
+pytestmark = [pytest.mark.slow, on_the_cpu_back_end]
 APPLICATION = """
 import sys, torch, flashinfer
 x = torch.ones(2, 128, dtype=torch.bfloat16)
@@ -20,8 +21,6 @@ print("hits:", sys.modules["fib_apply"].stats()["hits"])
 """
 
 
-@pytest.mark.slow
-@on_the_cpu_back_end
 def test_the_last_line_switches_on_what_was_promised(python, dataset_path):
     command = ["--cpu", "--", sys.executable, "-c", f"exec({APPLICATION!r})"]
     tuned = python("-m", "fib_apply", "tune", *command, FIB_MIN_SPEEDUP=0).stdout
@@ -34,38 +33,14 @@ def test_the_last_line_switches_on_what_was_promised(python, dataset_path):
     assert python("-m", "fib_apply", *words[start + 1 :], **variables).stdout == "hits: 7\n"
 
 
-@pytest.mark.parametrize(
-    ("arguments", "complaint"),
-    [
-        ("", "needs a command"),
-        ("--model config.json -- true", "needs a command"),
-        ("--seconds 0 -- true", "--seconds must be a positive"),
-        ("--seconds nan -- true", "--seconds must be a positive"),
-        ("--tp 2 -- true", "--tp needs --model"),
-        ("--model config.json --seconds 1", "--seconds needs a command"),
-        ("--model config.json --page-size 0", "--page-size must be a positive"),
-        ("--model absent.json", "absent.json is missing"),
-        ("-- true", "the command ended before any call"),
-        ("-- false", "status 1 before any call"),
-    ],
-)
-def test_a_mistake_gets_one_line(arguments, complaint, capsys, dataset_path):
-    assert main(["tune", *arguments.split()]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert complaint in line
-    assert not dataset_path.exists()
-
-
-@pytest.mark.slow
-@on_the_cpu_back_end
-def test_a_config_gives_one_ranks_workloads(tmp_path, dataset_path, monkeypatch, capsys):
+def test_a_config_gives_one_ranks_workloads(tmp_path, dataset_path, monkeypatch):
     config = {"model_type": "qwen3", "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64}
     config |= {"num_attention_heads": 16, "num_key_value_heads": 2, "max_position_embeddings": 99}
     (tmp_path / "config.json").write_text(json.dumps(config))
     results = [(None, Outcome(sizes=1))]
     monkeypatch.setattr("fib_apply.report.terminal.run_and_report", lambda *_, **__: results)
     monkeypatch.setenv("FIB_PATCH_TORCH", "1")
-    assert main(["tune", "--cpu", "--model", str(tmp_path), "--tp", "4", "--page-size", "4"]) == 0
+    printed = output("tune", "--cpu", "--model", tmp_path, "--tp", 4, "--page-size", 4)
 
     traced = written.workloads(dataset_path)
     ops = [workloads[0]["fib_apply"]["op"] for workloads in traced.values()]
@@ -77,5 +52,4 @@ def test_a_config_gives_one_ranks_workloads(tmp_path, dataset_path, monkeypatch,
     (decode,) = (op for op in ops if op["kind"] == "gqa_paged_decode")
     names = ("num_qo_heads", "num_kv_heads", "head_dim", "page_size", "window_left")
     assert [decode[name] for name in names] == [4, 1, 64, 4, -1]
-    printed = capsys.readouterr().out
     assert all(name in printed for name in traced) and "nothing to switch on" in printed
