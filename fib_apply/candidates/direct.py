@@ -17,7 +17,7 @@ from fib_apply.adapters.layouts import allocator, guard_of
 from fib_apply.builders.calling import CheckingMode, Function
 from fib_apply.candidates.codegen import tensors_in
 from fib_apply.hardware import ALIGNMENT, BUFFER_LIMIT
-from fib_apply.kernels.launch import dry_run, launcher
+from fib_apply.kernels.launch import launcher, dry_run
 from fib_apply.kernels.launch.dry_run import Heard, PutOff, Unrepeatable
 from fib_apply.kernels.launch.shortcut import Variable, source_of
 

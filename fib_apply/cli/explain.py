@@ -15,13 +15,8 @@ EXAMPLE = "fib-apply explain rmsnorm_h4096"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "definition",
-        metavar="DEFINITION",
-        nargs="?",
-        help="each size and each candidate of this one",
-    )
-    add("--details", action="store_true", help="each size and each candidate of every definition")
+    add("definition", metavar="DEFINITION", nargs="?", help="list its sizes and candidates")
+    add("--details", action="store_true", help="list the sizes and candidates of every definition")
     _datasets.add_local(parser)
     _datasets.add_gpu(parser)
     add(

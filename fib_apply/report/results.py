@@ -59,8 +59,8 @@ def print_best(dataset: TraceSet) -> None:
         if reason:
             notes.add(f"No traced call can reach {leader.solution} on {name}: {reason}.")
     if rows:
-        names = ("Definition", "Call", "Solution", "Hardware")
-        figures = ("Evidence", "Passed", "Against reference", "Against original")
+        names = ("Definition", "Call", "Solution")
+        figures = ("Hardware", "Evidence", "Passed", "Against reference", "Against original")
         caption = "Their device time over the solution's: geometric mean (least-greatest)"
         print_table(console, names, figures, rows, str(dataset.root), caption)
     else:

@@ -1,5 +1,6 @@
 """Tables for a terminal, and a benchmark's run in one: a progress bar, then its results."""
 
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,29 +42,30 @@ def print_table(
     figures: Sequence[str],
     rows: Sequence[Sequence[str]],
     title: str,
-    caption: str | None = None,
+    caption: str = "",
 ) -> None:
-    """`names` and `figures` head the columns. If those do not fit, the names share one."""
-
-    def table_of(left: Sequence[Column], cells: Sequence[Sequence[str]]) -> Table:
-        right = (Column(heading, justify="right", overflow="fold") for heading in figures)
-        table = Table(*left, *right, title=title, caption=caption, box=box.SIMPLE_HEAD)
-        for row in cells:
-            table.add_row(*row)
-        return table
-
-    table, split = (
-        table_of([Column(heading, overflow="fold") for heading in names], rows),
-        len(names),
+    """`names` and `figures` head the columns. If they do not fit, a row takes a line for each."""
+    table = Table(
+        *(Column(heading) for heading in names),
+        *(Column(heading, justify="right") for heading in figures),
+        title=title,
+        caption=caption,
+        box=box.SIMPLE_HEAD,
     )
+    for row in rows:
+        table.add_row(*row)
     unbounded = console.options.update_width(sys.maxsize)
-    if console.measure(table, options=unbounded).maximum > console.width:
-        stacked = [["\n  ".join(filter(None, row[:split])), *row[split:]] for row in [names, *rows]]
-        longest = max(len(line) for row in stacked for line in row[0].splitlines())
-        width = min(longest, console.width // 2)
-        table = table_of([Column(stacked[0][0], overflow="fold", width=width)], stacked[1:])
-        table.collapse_padding = True
-    console.print(table)
+    if console.measure(table, options=unbounded).maximum <= console.width:
+        console.print(table)
+        return
+    split, lines = len(names), [[*names, *figures], *rows]
+    columns = itertools.zip_longest(*(line[split:] for line in lines), fillvalue="")
+    widths = [max(map(len, column)) for column in columns]
+    console.print(f"{title}\n")
+    for line in lines:
+        console.print("  ".join(filter(None, line[:split])))
+        console.print("    " + "  ".join(map(str.rjust, line[split:], widths)).rstrip())
+    console.print(f"\n{caption}")
 
 
 def run_and_report(

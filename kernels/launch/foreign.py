@@ -16,7 +16,7 @@ import triton
 import wrapt
 
 from fib_apply.errors import Priority
-from fib_apply.kernels.launch import background, compile_server, dry_run, precompile
+from fib_apply.kernels.launch import background, compile_server, precompile, dry_run
 from fib_apply.kernels.launch.launcher import settle_cache_key
 from fib_apply.kernels.launch.origin import Origin, require_done, running
 

@@ -148,16 +148,19 @@ def test_torchs_linear_is_off_until_it_is_allowed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_without_triton_and_with_a_broken_flashinfer(python, tmp_path):
+def test_without_triton_and_with_a_broken_flashinfer(python, tmp_path, nothing_shipped):
+    Dataset(nothing_shipped).measure("fib_apply.rmsnorm", 2)
     (tmp_path / "flashinfer.py").write_text("print('loading'); raise OSError('no driver')")
     source = """
-        import sys
+        import pathlib, sys
         sys.path.insert(0, sys.argv[1])
         sys.modules["triton"] = None
+        from fib_apply import settings
         from fib_apply.cli import main
+        settings.SHIPPED_DATASET = pathlib.Path(sys.argv[2])
         sys.exit(main(["doctor", "--json"]) or main(["report", "visualize"]))
     """
-    printed = python(source, tmp_path).stdout
+    printed = python(source, tmp_path, nothing_shipped).stdout
     assert "Wrote report.html" in printed
     found, _ = json.JSONDecoder().raw_decode(printed)
     assert found["unusable"] == {

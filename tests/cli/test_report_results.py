@@ -37,13 +37,13 @@ def test_current_stale_and_imported_results_are_told_apart(dataset_path):
     store(dataset_path, [FIRST, SECOND], [*traces, elsewhere, imported(measured(SECOND, 2, 90))])
     assert "scale_w4 0 2 5 5 3 1 1" in report("summary")
     best = report("best")
-    assert "current 2/2 4x (2-8) @apply adds_1 this" in best
-    assert "stale: another GPU 1/1 50x @apply adds_2 that" in best
-    assert "imported 1/1 90x adds_2 this" in best
+    assert "adds_1 this current 2/2 4x (2-8)" in best
+    assert "adds_2 that stale: another GPU 1/1 50x" in best
+    assert "adds_2 this imported 1/1 90x" in best
 
 
 def test_the_best_fit_100_columns_with_long_names_whole(dataset_path):
-    definition = SCALE.model_copy(update={"name": "d" * 48})
+    definition = SCALE.model_copy(update={"name": "d" * 75})
     own = solution("s" * 45, "run = None", definition)
     store(dataset_path, [own], [timed(own, 2, 1, definition=definition, gpu="other")], definition)
     text = output("report", "best")
@@ -96,7 +96,7 @@ def test_both_ratios_are_shown_and_an_unreachable_winner_is_marked(dataset_path,
     trace = measured(mine, {"batch_size": 2}, 1.5, **adapted)
     trace.evaluation.performance.speedup_factor = 12
     store(dataset_path, [mine], [trace], definition)
-    assert "current 1/1 12x 1.5x rmsnorm, cuda mine this" in report("best")
+    assert "mine this current 1/1 12x 1.5x" in report("best")
     with enable_tracing():
         flashinfer.rmsnorm(normal(2, 64), normal(64), 1e-5)
     assert "reach mine on rmsnorm_h64: eps is 1e-06, and traced calls have 1e-05" in report("best")

@@ -17,9 +17,7 @@ OPS = (
 
 
 @pytest.mark.exhaustive
-def test_the_three_steps_in_a_scratch_dataset_without_and_with_torchs_linear(
-    python, tmp_path, dataset_path
-):
+def test_the_three_steps_without_and_with_torchs_linear(python, tmp_path, dataset_path):
     scratch = tmp_path / "tmp"
     scratch.mkdir()
     finished = python("-m", "fib_apply", "demo", TMPDIR=scratch, FIB_PATCH_TORCH=1)
@@ -27,7 +25,7 @@ def test_the_three_steps_in_a_scratch_dataset_without_and_with_torchs_linear(
     assert "no GPU" in notice
     for op in OPS:
         assert re.search(rf"^ *{op}\S* +[1-9]\d* +[1-9]", traced, re.MULTILINE)
-        assert re.search(rf"^ *{op}\S* +[\d.e-]+x.*\n.*\n +fib_apply\.", measured, re.MULTILINE)
+        assert re.search(rf"^ *{op}.* fib_apply\.\w+\s+[\d.e-]+x", measured, re.MULTILINE)
     assert max(len(line) for line in finished.stdout.splitlines() if line[:1] == " ") <= 100
     assert re.search(r"wrong_eps.*INCORRECT_NUMERICAL", measured)
     assert "Tokens/s before" in applied and "logits agree" in applied

@@ -148,7 +148,7 @@ def test_writing_a_solution(shell):
     shell.write("edited.py", example("docs/solutions.md", "@triton.jit"))
     output = shell.run(example("docs/solutions.md", "$EDITOR"), EDITOR="cp edited.py")
     assert "Added rmsnorm_h4096_kernel: triton" in output
-    assert re.search(r" current +(\d+)/\1 .*\n.*\n +rmsnorm_h4096_kernel ", output)
+    assert re.search(r"rmsnorm_h4096_kernel\s+.* current +(\d+)/\1 ", output)
 
 
 @pytest.mark.exhaustive
