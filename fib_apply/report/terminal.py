@@ -44,9 +44,9 @@ def print_table(
     title: str,
     caption: str = "",
 ) -> None:
-    """`names` and `figures` head the columns. If they do not fit, a row takes a line for each."""
+    """`names` and `figures` head the columns. Several names that do not fit get their own line."""
     table = Table(
-        *(Column(heading) for heading in names),
+        *(Column(heading, overflow="fold") for heading in names),
         *(Column(heading, justify="right") for heading in figures),
         title=title,
         caption=caption,
@@ -55,7 +55,7 @@ def print_table(
     for row in rows:
         table.add_row(*row)
     unbounded = console.options.update_width(sys.maxsize)
-    if console.measure(table, options=unbounded).maximum <= console.width:
+    if len(names) == 1 or console.measure(table, options=unbounded).maximum <= console.width:
         console.print(table)
         return
     split, lines = len(names), [[*names, *figures], *rows]
