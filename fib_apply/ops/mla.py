@@ -209,7 +209,10 @@ class MlaPrefill(Mla):
 
     @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
-        return [(cls("bfloat16", 2, 5), prefill_ladder.batch_of((9, 11), (0, 4)))]
+        return [
+            (cls("bfloat16", 2, 5), prefill_ladder.batch_of((9, 11), (0, 4))),
+            (cls("bfloat16", 16, 1), prefill_ladder.batch_of((3, 40))),
+        ]
 
     def size(self, case: Case) -> Size:
         return Size(sum(case.queries), prefill_sizes.length_bucket(case.queries, case.lengths))

@@ -125,7 +125,7 @@ def test_mi300x_evidence_is_not_applied_on_another_part(fit, dataset_path, caplo
 def test_the_name_the_features_and_reserved_memory_play_no_part(fit, dataset_path):
     fit(MI355X)
     record_a_win(dataset_path, 0, {"num_warps": 8})
-    same = instinct("AMD Radeon Graphics", "gfx950", 256, 294896 - 600)
+    same = instinct("AMD Radeon Graphics", "gfx950", 256, 294896 - 600, MI355X.kilohertz)
     same.gcnArchName = "gfx950:sramecc+:xnack+"
     fit(same)
     assert chosen(Table(dataset_path, 1.02), 0) == {"num_warps": 8}
