@@ -15,6 +15,7 @@ from fib_apply.log import summarise, warn_once
 
 __all__ = ["install", "installed"]
 
+_PATCHES = {"triton": "_patch_triton", "flashinfer": "_modules"}
 _installed = False
 
 
@@ -26,7 +27,7 @@ def install() -> None:
     _installed = True
     os.environ["TRITON_INTERPRET"] = "1"
     # Root packages only: while they load, submodules are incomplete or yet to be aliased.
-    for package in ("triton", "flashinfer"):
+    for package in _PATCHES:
         wrapt.register_post_import_hook(functools.partial(_patch, package), package)
 
 
@@ -37,7 +38,7 @@ def installed() -> bool:
 
 def _patch(package: str, _: ModuleType) -> None:
     try:
-        importlib.import_module(f"{__name__}._patch_{package}").patch()
+        importlib.import_module(f"{__name__}.{_PATCHES[package]}").patch()
     except Exception as error:  # Raising here would fail the application's own import.
         warn_once(
             f"the CPU back end does not fit this {package} ({summarise(error)}), so its kernels "

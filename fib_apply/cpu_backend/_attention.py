@@ -7,8 +7,6 @@ from torch import Tensor
 
 from fib_apply.cpu_backend._compiled import require
 
-ALIBI = 2  # among flashinfer's positional encodings
-
 
 def group_size(qo_heads: int, kv_heads: int) -> int:
     require(
@@ -58,16 +56,3 @@ def attend(
 def _product(equation: str, left: Tensor, right: Tensor) -> Tensor:
     with torch.autocast("cpu", enabled=False):
         return torch.einsum(equation, left.float(), right.float())
-
-
-def write_schedule(int_workspace: Tensor, *planned: Tensor) -> None:
-    """Given a planner's qo_indptr, kv_indptr and lengths. fa3's kernels read no others."""
-    joined = torch.cat(planned)
-    int_workspace.view(torch.int32)[: len(joined)] = joined
-
-
-def read_schedule(int_workspace: Tensor, batch: int, page_size: int) -> tuple[Tensor, ...]:
-    """As a wrapper's buffers would have it: qo_indptr, kv_indptr and last_page_len."""
-    joined = int_workspace.view(torch.int32)[: 3 * batch + 2]
-    qo_indptr, kv_indptr, lengths = joined.split_with_sizes([batch + 1, batch + 1, batch])
-    return qo_indptr, kv_indptr, lengths - (kv_indptr.diff() - 1) * page_size

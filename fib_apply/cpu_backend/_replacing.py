@@ -3,36 +3,29 @@
 import contextlib
 import functools
 import importlib
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from fib_apply.cpu_backend._compiled import CompiledModule
 
-# The oldest architecture with bf16, for which flashinfer picks none of its special back ends.
-COMPUTE_CAPABILITY = (8, 0)
-
-
-def serve(submodule: str, getter: str, module: CompiledModule) -> None:
-    # ROCm's 0.2.5 fetches kernels one by one, through `get_module_attr`.
-    replace(
-        submodule,
-        **{getter: lambda *args: module},
-        get_module_attr=lambda name: getattr(module, name),
-    )
+def compute_capability(device: object) -> tuple[int, int]:
+    """The oldest architecture with bf16, for which flashinfer picks no special back end."""
+    return 8, 0
 
 
-def replace(submodule: str, **replacements: object) -> None:
+def replace(module: str, **replacements: object) -> None:
     """Replace those of the names that this release has."""
-    # Not an attribute of the root: ROCm's 0.5.3 aliases `decode` in sys.modules alone.
-    namespace = vars(importlib.import_module(f"flashinfer.{submodule}"))
+    # By name: the ROCm port aliases `decode` in sys.modules alone.
+    namespace = vars(importlib.import_module(module))
     namespace.update({name: replacements[name] for name in replacements.keys() & namespace.keys()})
 
 
 def torch_without_cuda() -> ModuleType:
-    """For a submodule that pins memory or enters a device."""
-    cuda = _overlay(torch.cuda, device=contextlib.nullcontext)
+    """For a submodule that pins memory, enters a device or records events."""
+    done = SimpleNamespace(query=lambda: True, record=lambda stream: None)
+    events = {"Event": lambda **_: done, "current_stream": lambda device: None}
+    cuda = _overlay(torch.cuda, device=contextlib.nullcontext, **events)
     return _overlay(torch, empty=_empty_unpinned, cuda=cuda)
 
 

@@ -1,12 +1,10 @@
 """The module behind flashinfer's merging of attention states."""
 
-import contextlib
-
 import torch
 from torch import Tensor
 
 from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check, require
-from fib_apply.cpu_backend._replacing import serve
+from fib_apply.cpu_backend._replacing import replace
 
 
 class CascadeModule(CompiledModule):
@@ -41,5 +39,4 @@ class CascadeModule(CompiledModule):
 
 
 def patch() -> None:
-    with contextlib.suppress(ImportError):  # not every release of the ROCm port has it
-        serve("cascade", "get_cascade_module", CascadeModule())
+    replace("flashinfer.cascade", get_cascade_module=CascadeModule)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.cpu_backend._compiled import check
-from fib_apply.cpu_backend._replacing import COMPUTE_CAPABILITY, replace
+from fib_apply.cpu_backend._replacing import compute_capability, replace
 
 
 @torch.no_grad()
@@ -18,9 +18,9 @@ def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, pdl: bool, out: Tensor,
 
 def patch() -> None:
     if function := getattr(sys.modules["flashinfer"], "mm_bf16", None):
-        replace("utils", get_compute_capability=lambda device: COMPUTE_CAPABILITY)
+        replace("flashinfer.utils", get_compute_capability=compute_capability)
         replace(
-            function.__module__.removeprefix("flashinfer."),
+            function.__module__,
             bf16_gemm_sm100=_multiply,
             _get_stream_cache_buf=lambda *_: None,
             _cudnn_available_or_raise_for_backend=lambda backend: True,

@@ -52,7 +52,7 @@ def patch() -> None:
     # The ROCm port has none.
     if wrapper := getattr(sys.modules["flashinfer"], "SegmentGEMMWrapper", None):
         replace(
-            wrapper.__module__.removeprefix("flashinfer."),
+            wrapper.__module__,
             determine_gemm_backend=lambda device: "sm80",
             launch_compute_sm80_group_gemm_args=_arguments,
             launch_compute_sm90_group_gemm_args=_arguments,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from fib_apply.cpu_backend._compiled import FP8, HALF, CompiledModule, check, token_major
-from fib_apply.cpu_backend._replacing import serve
+from fib_apply.cpu_backend._replacing import replace
 
 
 class PageModule(CompiledModule):
@@ -59,5 +59,5 @@ def _gated(out: Tensor, input: Tensor, activation: Callable[[Tensor], Tensor]) -
 
 
 def patch() -> None:
-    serve("page", "get_page_module", PageModule())
-    serve("activation", "get_act_and_mul_module", ActivationModule())
+    replace("flashinfer.page", get_page_module=PageModule)
+    replace("flashinfer.activation", get_act_and_mul_module=lambda name: ActivationModule())

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fib_apply.cpu_backend._attention import attend
 from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check, require
-from fib_apply.cpu_backend._replacing import COMPUTE_CAPABILITY, replace, torch_without_cuda
+from fib_apply.cpu_backend._replacing import compute_capability, replace, torch_without_cuda
 
 _CAUSAL = 1
 _UNITS, _SHARED_BYTES = 108, 163 << 10  # those of a GPU with that compute capability
@@ -18,33 +19,16 @@ _UNITS, _SHARED_BYTES = 108, 163 << 10  # those of a GPU with that compute capab
 class MlaModule(CompiledModule):
     """Takes the arguments of flashinfer's module getter, which a real module compiles in."""
 
-    def __init__(
-        self,
-        backend: str,
-        q_dtype: torch.dtype,
-        kv_dtype: torch.dtype,
-        out_dtype: torch.dtype,
-        index_dtype: torch.dtype,
-        ckv_dim: int,
-        kpe_dim: int,
-        use_profiler: bool,
-    ) -> None:
+    def __init__(self, backend: str, *args: Any) -> None:
+        q_dtype, kv_dtype, _, _, ckv_dim, kpe_dim, use_profiler = args
         if use_profiler or kv_dtype != q_dtype:
             raise NotImplementedError("fib_apply's CPU back end has no profiled or quantised MLA")
         require(q_dtype in HALF, f"MLA does not support dtype {q_dtype}")
         self._dtype, self._dims = q_dtype, (ckv_dim, kpe_dim)
 
-    def plan(
-        self,
-        float_workspace: Tensor,
-        int_workspace: Tensor,
-        pinned_workspace: Tensor,
-        qo_indptr: Tensor,
-        kv_indptr: Tensor,
-        lengths: Tensor,
-        *sizes: Any,
-    ) -> list[int]:
+    def plan(self, *args: Any) -> list[int]:
         """As on a GPU, the schedule goes in the workspace, and a run reads its lengths there."""
+        _, int_workspace, _, qo_indptr, kv_indptr, lengths = args[:6]
         batch = len(lengths)
         columns = (qo_indptr[:batch], qo_indptr[1 : batch + 1], kv_indptr[:batch], lengths)
         int_workspace.view(torch.int32)[: 4 * batch] = torch.stack(columns, 1).flatten()
@@ -80,17 +64,12 @@ class MlaModule(CompiledModule):
         for first, stop, first_page, length in schedule.tolist():
             position = torch.arange(length)
             tokens = (indices[first_page + position // page_size], position % page_size)
-            keys = torch.cat([ckv_cache[tokens], kpe_cache[tokens]], 1).float()
-            queries = torch.cat([q_nope[first:stop], q_pe[first:stop]], 2).float()
-            with torch.autocast("cpu", enabled=False):
-                scores = torch.einsum("qhd,td->qht", queries, keys) * scale
-                if mask_mode == _CAUSAL:
-                    hidden = torch.ones(stop - first, 1, length, dtype=torch.bool)
-                    hidden[:, 0].triu_(length - (stop - first) + 1)
-                    scores.masked_fill_(hidden, -math.inf)
-                out[first:stop] = scores.softmax(-1).nan_to_num() @ keys[:, : self._dims[0]]
+            keys = torch.cat([ckv_cache[tokens], kpe_cache[tokens]], 1)[:, None]
+            queries = torch.cat([q_nope[first:stop], q_pe[first:stop]], 2)
+            values, causal = keys[..., : self._dims[0]], mask_mode == _CAUSAL
+            out[first:stop], own_lse = attend(queries, keys, values, scale, causal=causal)
             if lse is not None:
-                lse[first:stop] = scores.logsumexp(-1) / (1 if natural_lse else math.log(2))
+                lse[first:stop] = own_lse * (math.log(2) if natural_lse else 1)
 
 
 def patch() -> None:
@@ -98,15 +77,15 @@ def patch() -> None:
         importlib.import_module("flashinfer.mla")
     except ImportError:  # the ROCm port has no MLA
         return
-    changes = {
-        "get_batch_mla_module": MlaModule,
-        "torch": torch_without_cuda(),
-        "determine_mla_backend": lambda device: "fa2",
-        "get_compute_capability": lambda device: COMPUTE_CAPABILITY,
-        "_get_compute_capability": lambda device: COMPUTE_CAPABILITY,
-        "get_device_sm_count": lambda device: _UNITS,
-        "_get_fa_shared_memory_limits": lambda device: (_SHARED_BYTES, _SHARED_BYTES),
-    }
     # Recent releases spread the wrapper over a package.
     for name in [name for name in sys.modules if name.startswith("flashinfer.mla")]:
-        replace(name.removeprefix("flashinfer."), **changes)
+        replace(
+            name,
+            get_batch_mla_module=MlaModule,
+            torch=torch_without_cuda(),
+            determine_mla_backend=lambda device: "fa2",
+            get_compute_capability=compute_capability,
+            _get_compute_capability=compute_capability,
+            get_device_sm_count=lambda device: _UNITS,
+            _get_fa_shared_memory_limits=lambda device: (_SHARED_BYTES, _SHARED_BYTES),
+        )

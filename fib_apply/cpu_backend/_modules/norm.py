@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check, require
-from fib_apply.cpu_backend._replacing import replace, serve
+from fib_apply.cpu_backend._replacing import replace
 
 
 class NormModule(CompiledModule):
@@ -66,5 +66,5 @@ def _normalised(x: Tensor, weight: Tensor, eps: float, weight_bias: float) -> Te
 
 
 def patch() -> None:
-    serve("norm", "get_norm_module", NormModule())
-    replace("norm", _USE_CUDA_NORM=True)  # otherwise 0.7 prefers its CuTe kernels to the module
+    # Without the flag, 0.7 prefers its CuTe kernels to the module.
+    replace("flashinfer.norm", get_norm_module=NormModule, _USE_CUDA_NORM=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.cpu_backend._compiled import HALF, CompiledModule, check, require
-from fib_apply.cpu_backend._replacing import serve
+from fib_apply.cpu_backend._replacing import replace
 
 
 class RopeModule(CompiledModule):
@@ -73,4 +73,4 @@ def _turn(operands: Any, tokens: slice, cos_sin: Tensor, interleave: bool) -> No
 
 
 def patch() -> None:
-    serve("rope", "get_rope_module", RopeModule())
+    replace("flashinfer.rope", get_rope_module=RopeModule)

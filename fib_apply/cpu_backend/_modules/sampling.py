@@ -42,9 +42,8 @@ def _sampler(keep: Callable[..., Tensor]) -> Any:
         check("probs", x, (None, None), FLOAT, contiguous=True)
         # From 0.6 on: `valid` comes first, and the seed and the offset may each be a tensor.
         if isinstance(rest[0], Tensor) and rest[0].dtype == torch.bool:
-            valid, *others = rest
-            rest = tuple(others)
-            valid.fill_(True)
+            rest[0].fill_(True)
+            rest = rest[1:]
         indices, state = rest[0], rest[2 + 2 * count :]
         if len(state) == 4:
             state = tuple(n if t is None else int(t[0]) for t, n in (state[:2], state[2:]))
@@ -156,11 +155,10 @@ def _renormalise(kept: Tensor, out: Tensor, if_massless: float) -> None:
 
 def patch() -> None:
     sampling = importlib.import_module("flashinfer.sampling")
-    if hasattr(sampling, "get_seed_and_offset"):  # ROCm's 0.2.5 cannot sample
-        replace(
-            "sampling",
-            gen_sampling_module=SamplingModule,
-            get_seed_and_offset=with_any_generator(sampling.get_seed_and_offset),
-            _get_row_states_buffer=lambda *args: torch.empty(0),
-            _TOP_K_FIRST_FAST_PATH_MAX_K=0,  # that path is another module's
-        )
+    replace(
+        "flashinfer.sampling",
+        gen_sampling_module=SamplingModule,
+        get_seed_and_offset=with_any_generator(sampling.get_seed_and_offset),
+        _get_row_states_buffer=lambda *args: torch.empty(0),
+        _TOP_K_FIRST_FAST_PATH_MAX_K=0,  # that path is another module's
+    )

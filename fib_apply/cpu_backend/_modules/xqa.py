@@ -25,4 +25,4 @@ def xqa(
 
 
 def patch() -> None:
-    replace("decode", xqa=xqa, get_device_sm_count=lambda device: 1)
+    replace("flashinfer.decode", xqa=xqa, get_device_sm_count=lambda device: 1)
