@@ -1,7 +1,6 @@
 """Finds solutions whose timed calls would do less work than their checked ones."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -39,16 +38,6 @@ def refuse_remembering(
         f"it remembers results: a call takes {statistics.median(new):.0f} µs on new values, and "
         f"{usual:.0f} µs on repeated ones"
     )
-
-
-def eager_time(call: Callable[[], Any]) -> tuple[Any, float, float]:
-    """What it returns, and the microseconds until the host is free and until the device is."""
-    timing.synchronize()
-    start = time.perf_counter()
-    returned = call()
-    issued = time.perf_counter()
-    timing.synchronize()
-    return returned, (issued - start) * 1e6, (time.perf_counter() - start) * 1e6
 
 
 def replay_time(replay: Callable[[], Any]) -> float:

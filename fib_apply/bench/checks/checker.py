@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fib_apply import hardware
-from fib_apply.bench.checks import audit, tampering
+from fib_apply.bench.checks import tampering
 from fib_apply.bench.checks.guard_bands import GuardBands, bits, poison
 from fib_apply.bench.checks.judging import Judge, Mismatch
 from fib_apply.bench.harness import timing
-from fib_apply.bench.harness.base import Harness, Tensors
+from fib_apply.bench.harness.base import Harness, Tensors, default_device
 from fib_apply.bench.harness.by_definition import DefinitionHarness
 from fib_apply.bench.harness.inputs import new_seed
 from fib_apply.builders import WrongDtype
@@ -30,7 +29,7 @@ class Checker:
         self, judge: Judge | None = None, blaming: Blaming = contextlib.nullcontext
     ) -> None:
         self.judge, self.blaming = judge or Judge(), blaming
-        self.device = hardware.torch_device(hardware.default_index())
+        self.device = default_device()
         self.overwritten: set[str] = set()
         self.reference_times: list[tuple[float, float]] = []
 
@@ -69,9 +68,9 @@ class Checker:
 
         for destination in harness.destinations:
             poison(destination)
-        returned, *times = audit.eager_time(harness.stock[0])
+        returned, issued, done = timing.eager_time(harness.stock[0])
         if harness.primary:
-            self.reference_times.append((times[0], times[1]))
+            self.reference_times.append((issued, done))
         expected = {
             n: torch.as_tensor(each).clone() for n, each in harness.results(returned).items()
         }
@@ -100,7 +99,7 @@ class Checker:
 def guarded(make: Callable[[], Made]) -> tuple[Made, GuardBands]:
     """With fresh random values, and guard bands around the tensors that it allocates."""
     torch.manual_seed(new_seed())  # or a solution that seeds it would see the same inputs again
-    with GuardBands(hardware.torch_device(hardware.default_index())) as bands:
+    with GuardBands(default_device()) as bands:
         return make(), bands
 
 

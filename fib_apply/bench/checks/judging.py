@@ -67,15 +67,13 @@ class Judge:
             broken = ~(ours.isfinite() & theirs.isfinite()) & (ours != theirs)
             count = int((refused | broken).sum())
             if broken.any() or _too_many(count, wanted, ratio):
-                worst = Errors()
-                worst.include(ours, theirs)
-                self.errors = worst
-                kind = (
-                    "" if math.isfinite(worst.absolute) else ": a NaN, or an infinity on one side"
-                )
+                self.errors = Errors()
+                self.errors.include(ours, theirs)
+                most = self.errors.absolute
+                kind = "" if math.isfinite(most) else ": a NaN, or an infinity on one side"
                 raise Mismatch(
                     f"{count} of {wanted.numel()} elements of {name} differ from {baseline}'s, "
-                    f"by up to {worst.absolute:.3g}{kind}. "
+                    f"by up to {most:.3g}{kind}. "
                     + _worst(name, got[name], wanted, refused | broken)
                 )
             self.loosened |= _too_many(int(missed.sum()), wanted, share)

@@ -33,12 +33,7 @@ def seal() -> Callable[[], None]:
     """Notes the functions that measuring relies on. The result raises if any has been replaced."""
     owners = [(owner, dict(vars(owner))) for owner in _owners()]
     noted = [
-        (
-            owner,
-            name,
-            value,
-            getattr(value, "__code__", None) if inspect.isfunction(value) else None,
-        )
+        (owner, name, value, value.__code__ if inspect.isfunction(value) else None)
         for owner, names in owners
         for name, value in names.items()
         if callable(value) or inspect.ismodule(value)

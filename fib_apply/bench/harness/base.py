@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fib_apply import hardware
 from fib_apply.bench.checks.judging import Judge
 from fib_apply.bench.harness.timing import Calls
 from fib_apply.ops.sizes import Case
@@ -52,3 +54,7 @@ class Harness(ABC):
     def facts(self) -> dict[str, Any]:
         """For the evidence."""
         return {}
+
+
+def default_device() -> torch.device:
+    return hardware.torch_device(hardware.default_index())

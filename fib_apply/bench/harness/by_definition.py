@@ -11,7 +11,7 @@ from torch import Tensor
 from fib_apply import hardware
 from fib_apply.bench.checks.judging import Judge
 from fib_apply.bench.harness import timing
-from fib_apply.bench.harness.base import Harness, NotRunnable, Tensors
+from fib_apply.bench.harness.base import Harness, NotRunnable, Tensors, default_device
 from fib_apply.bench.harness.inputs import Inputs, new_seed, randomise
 from fib_apply.bench.harness.references import Reference
 from fib_apply.bench.harness.timing import Calls
@@ -80,7 +80,7 @@ class OpHarness(DefinitionHarness):
         definition: Definition | None = None,
     ) -> None:
         self.op, self.case, self.may_return = op, case, op.overwrites
-        self._device = hardware.torch_device(hardware.default_index())
+        self._device = default_device()
         values = op.inputs(case, self._device, magnitude)
         others = op.rotations(values) or _cold_copies(values) if for_timing else ()
         super().__init__(definition or _definition_of(op), reference, values, *others)
@@ -208,12 +208,10 @@ class ReferenceHarness(DefinitionHarness):
 
     def _sway(self, expected: Tensors, precision: float) -> Tensors:
         """Large values can make a result very sensitive, as they do a softmax."""
-        assert self.source.scaled is not None
-        name, sway = (
-            self.source.scaled,
-            {n: torch.zeros_like(e).float() for n, e in expected.items()},
-        )
+        name = self.source.scaled
+        assert name is not None
         value = self.values[name]
+        sway = {n: torch.zeros_like(e).float() for n, e in expected.items()}
         generator = torch.Generator(value.device).manual_seed(new_seed())
         for _ in range(SWAY_DRAWS):
             noise = torch.empty_like(value, dtype=torch.float32)

@@ -1,6 +1,7 @@
 """The measurement that a trace records, for shipped kernels and a dataset's solutions alike."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 
@@ -12,6 +13,14 @@ from fib_apply.evidence.records import Clock
 ROUNDS_PER_TRIAL = 3
 SLOW_MICROSECONDS = 50_000  # a slower reference is timed only as it is checked against
 Times = Sequence[tuple[float, float]]  # of single calls: until the host is free, and the device
+
+
+def single_calls(call: Callable[[], Any], most: int) -> Times:
+    """Fewer, if they are slow."""
+    times: list[tuple[float, float]] = []
+    while len(times) < most and sum(done for _, done in times) < 20_000:
+        times.append(timing.eager_time(call)[1:])
+    return times
 
 
 def too_slow_to_time(times: Times) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fib_apply import hardware
 from fib_apply.adapters.base import Form
 from fib_apply.bench.checks.judging import Mismatch
+from fib_apply.bench.harness.base import default_device
 from fib_apply.bench.harness.inputs import new_seed
 from fib_apply.bench.harness.sampling import Law
 from fib_apply.bench.harness.through_adapter import AdapterHarness
@@ -26,25 +26,21 @@ INTERPRETED_ROWS, INTERPRETED_CALLS = 1, 1
 
 def examine(op: Op, form: Form, case: Case, candidate: Candidate) -> None:
     """With the thresholds of `case`. Raises Mismatch."""
-    for magnitude in op.magnitudes:
-        _examine(op, form, case, candidate, magnitude)
-
-
-def _examine(op: Op, form: Form, case: Case, candidate: Candidate, magnitude: float) -> None:
     assert isinstance(op, Draw)
     on_gpu = torch.cuda.is_available()
     rows, calls = (ROWS, CALLS) if on_gpu else (INTERPRETED_ROWS, INTERPRETED_CALLS)
     case = dataclasses.replace(case, rows=rows)
-    if form == REFERENCE:
-        inputs = op.inputs(case, hardware.torch_device(hardware.default_index()), magnitude)
-        draws = _by_name(op, inputs, candidate, calls)
-    else:
-        harness = AdapterHarness(op, form, case, magnitude)
-        inputs, draws = {**harness.values}, _through_adapter(op, harness, candidate, calls)
-    # A token at the very edge of the filter is allowed, and too rare to move any count.
-    chances = op.chances(inputs) + 1e-20 * (op.chances(inputs, leniently=True) > 0)
-    if fault := Law({"probs": chances}).bias(draws.long()):
-        raise Mismatch(fault)
+    for magnitude in op.magnitudes:
+        if form == REFERENCE:
+            inputs = op.inputs(case, default_device(), magnitude)
+            draws = _by_name(op, inputs, candidate, calls)
+        else:
+            harness = AdapterHarness(op, form, case, magnitude)
+            inputs, draws = {**harness.values}, _through_adapter(op, harness, candidate, calls)
+        # A token at the very edge of the filter is allowed, and too rare to move any count.
+        chances = op.chances(inputs) + 1e-20 * (op.chances(inputs, leniently=True) > 0)
+        if fault := Law({"probs": chances}).bias(draws.long()):
+            raise Mismatch(fault)
 
 
 def _by_name(op: Draw, inputs: Mapping[str, Any], candidate: Candidate, calls: int) -> Tensor:

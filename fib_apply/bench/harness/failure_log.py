@@ -1,9 +1,8 @@
 """What a failure's log says besides the error: where it arose, and how to meet it again."""
 
-import secrets
 import shlex
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.jobs import Point
@@ -13,17 +12,6 @@ from fib_apply.data import Solution
 from fib_apply.log import summarise
 
 _INPUT = "\nInput: "
-
-
-def wanted(points: Sequence[Point], config: BenchmarkConfig) -> dict[int, Point]:
-    """By their numbers. A replay wants only its own workload."""
-    uuid = config.replay and config.replay.partition(":")[2]
-    return {n: point for n, point in enumerate(points) if uuid in (None, point.workload.uuid)}
-
-
-def seed_for(config: BenchmarkConfig) -> int:
-    """From which all of one workload's inputs follow."""
-    return int(config.replay.partition(":")[0]) if config.replay else secrets.randbits(48)
 
 
 def advice(label: Label, point: Point, occasion: str, seed: int, config: BenchmarkConfig) -> str:

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from fib_apply import hardware
 from fib_apply.bench.checks.checker import guarded
 from fib_apply.bench.checks.guard_bands import GuardBands
 from fib_apply.bench.checks.judging import Judge
-from fib_apply.bench.harness.base import Tensors
+from fib_apply.bench.harness.base import Tensors, default_device
 from fib_apply.bench.harness.by_definition import OpHarness, Values
 from fib_apply.data import Definition
 from fib_apply.ops.base import Op
@@ -75,7 +74,7 @@ def harness_on(
     op: Op, edge: Edge, definition: Definition | None = None
 ) -> Iterator[tuple[EdgeHarness, GuardBands]]:
     """With its guard bands. Raises NoRoom, also if the solution is what needs too much."""
-    if edge.far and not free_bytes(hardware.torch_device(hardware.default_index())):
+    if edge.far and not free_bytes(default_device()):
         raise NoRoom
     harness, bands = guarded(functools.partial(EdgeHarness, op, edge, definition))
     if not edge.far:

@@ -30,6 +30,7 @@ from fib_apply.evidence.definitions import stated_op
 from fib_apply.evidence.records import REFERENCE, Clock, Evidence
 
 LONGEST_LOG = 8000
+PASSED = EvaluationStatus.PASSED
 _STATUSES = {
     Mismatch: EvaluationStatus.INCORRECT_NUMERICAL,
     WrongShape: EvaluationStatus.INCORRECT_SHAPE,
@@ -54,7 +55,7 @@ class _Result(NamedTuple):
 
     @property
     def passed(self) -> bool:
-        return self.evaluation.status is EvaluationStatus.PASSED
+        return self.evaluation.status is PASSED
 
     @property
     def config(self) -> bytes:
@@ -62,7 +63,7 @@ class _Result(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, job: Job | ReferenceJob, tolerances: Mapping[str, float] = {}) -> None:
+    def __init__(self, job: Job | ReferenceJob, tolerances: Mapping[str, float]) -> None:
         self.job, self.form = job, job.form
         self.gpu = hardware.identify(hardware.default_index())
         self.sweep = datetime.now(timezone.utc).isoformat()
@@ -94,7 +95,7 @@ class Recorder:
         self, candidate: Candidate, point: Point, status: EvaluationStatus, log: str = ""
     ) -> Trace:
         """For the driver to store if this process dies. Unlike the others, it is not counted."""
-        return self._trace(candidate, point, status, self._evidence(candidate, point), log=log)
+        return self._trace(candidate, point, status, {}, log=log)
 
     def passed(
         self,
@@ -107,7 +108,7 @@ class Recorder:
         facts: Mapping[str, Any],
         log: str = "",
     ) -> Trace:
-        evidence = self._evidence(candidate, point, device=device, host=host, **facts)
+        measured = {"device": device, "host": host, **facts}
         latency_ms = device.ours / 1e3
         performance = Performance(
             latency_ms=_short(latency_ms),
@@ -115,17 +116,14 @@ class Recorder:
             speedup_factor=_short(reference_ms / latency_ms),
         )
         blocks = {"log": log, "correctness": _correctness(errors), "performance": performance}
-        return self._counted(
-            self._trace(candidate, point, EvaluationStatus.PASSED, evidence, **blocks)
-        )
+        return self._counted(self._trace(candidate, point, PASSED, measured, **blocks))
 
     def failed(
         self, candidate: Candidate, point: Point, errors: Errors, status: EvaluationStatus, log: str
     ) -> Trace:
         numerical = status is EvaluationStatus.INCORRECT_NUMERICAL
         blocks = {"log": log, "correctness": _correctness(errors) if numerical else None}
-        evidence = self._evidence(candidate, point)
-        return self._counted(self._trace(candidate, point, status, evidence, **blocks))
+        return self._counted(self._trace(candidate, point, status, {}, **blocks))
 
     def outcome(self, remark: str) -> Outcome:
         """Counts the sizes at which apply would now substitute this solution."""
@@ -196,9 +194,16 @@ class Recorder:
             return not (self._tolerances or evidence.loosened)
         return status is not EvaluationStatus.INCORRECT_NUMERICAL
 
-    def _evidence(self, candidate: Candidate, point: Point, **measured: Any) -> Evidence:
+    def _trace(
+        self,
+        candidate: Candidate,
+        point: Point,
+        status: EvaluationStatus,
+        measured: Mapping[str, Any],
+        **blocks: Any,
+    ) -> Trace:
         size = self.job.size(point)
-        return Evidence(
+        evidence = Evidence(
             op=self._constants,
             form=self.form,
             gpu=self.gpu.model,
@@ -212,15 +217,6 @@ class Recorder:
             checks=evidence_rules.CHECKS,
             **{"definition": self._definition, **measured},
         )
-
-    def _trace(
-        self,
-        candidate: Candidate,
-        point: Point,
-        status: EvaluationStatus,
-        evidence: Evidence,
-        **blocks: Any,
-    ) -> Trace:
         evaluation = Evaluation(
             status=status,
             environment=Environment(hardware=self.gpu.name, libs=self._libs),

@@ -14,12 +14,13 @@ from fib_apply.bench.checks.judging import Errors, Judge, Mismatch
 from fib_apply.bench.checks.tampering import Tampering
 from fib_apply.bench.harness import clocks, failure_log, on_edges, timing
 from fib_apply.bench.harness.base import Harness, NotRunnable
-from fib_apply.bench.harness.inputs import new_seed, start_from
-from fib_apply.bench.harness.records import Recorder, log_of, status_of
-from fib_apply.bench.harness.suites import Suite
+from fib_apply.bench.harness.inputs import Fetch, new_seed, start_from
+from fib_apply.bench.harness.job_run import JobRun, Spent
+from fib_apply.bench.harness.records import log_of, status_of
+from fib_apply.bench.harness.suites import AdapterSuite, ReferenceSuite, Suite
 from fib_apply.bench.harness.timing import Calls
-from fib_apply.bench.scheduling.jobs import Point
-from fib_apply.bench.scheduling.messages import Attempt, Order, Outcome, Progress
+from fib_apply.bench.scheduling.jobs import Job, Point, ReferenceJob
+from fib_apply.bench.scheduling.messages import Attempt, Order, Progress
 from fib_apply.data import EvaluationStatus, Trace
 from fib_apply.errors import Declined
 from fib_apply.evidence.records import Clock
@@ -29,42 +30,36 @@ PLACEMENTS = 5
 SMALL_BYTES = 256 << 20  # beyond a few times the GPU's cache, placement evens out
 
 
-class _Spent(Exception):
-    """This process can run nothing more. The driver knows why from the last `Attempt`."""
-
-
-class SolutionRun:
-    def __init__(self, suite: Suite, order: Order, send: Callable[[Any], None]) -> None:
-        self.suite, self.order, self.config, self.send = suite, order, order.config, send
-        self.on_gpu = torch.cuda.is_available()
-        self.recorder = Recorder(suite.job, order.config.tolerances)
-        self.remark = ""
-        self.obstacle = ""  # why the baseline cannot run, if it cannot
-        self._blamed, self._advice, self._seed = False, "", 0
+class SolutionRun(JobRun):
+    def __init__(
+        self, job: Job | ReferenceJob, order: Order, send: Callable[[Any], None], fetch: Fetch
+    ) -> None:
+        super().__init__(job, order, send)
+        kind = AdapterSuite if isinstance(job, Job) else ReferenceSuite
+        self.suite: Suite = kind(job, self.config, fetch)
+        self._blamed, self._occasion = False, ""
         self._ours = self._theirs = Attempt(None)
         self._tuned: set[str] = set()
 
-    def run(self) -> Outcome:
-        suite, recorder = self.suite, self.recorder
-        try:
-            self.send(Attempt(None, untrusted=suite.standalone))
-            recorder.form = suite.prepare()
-        except (Exception, SystemExit) as error:
-            self.obstacle = summarise(error)
-            return Outcome(remark=f"not measured: {self.obstacle}")
-        recorder.recall(self.order.history, suite.candidate.digest)
-        numbered = failure_log.wanted(suite.job.points, self.config).items()
-        left = {n: p for n, p in numbered if n not in self.order.abandoned and not recorder.has(p)}
-        try:
-            if left and not self._ended() and self._build([*left.values()]):
-                for number, point in left.items():
-                    self._examine(number, point)
-                    self.send(Progress((number + 1) / len(suite.job.points)))
-                    if self._ended():
-                        break
-        except _Spent:
-            return Outcome(remark=self.remark, worker_spent=True)
-        return recorder.outcome(self.remark)
+    def _prepare(self) -> None:
+        self.send(Attempt(None, untrusted=self.suite.standalone))
+        self.recorder.form = self.suite.prepare()
+
+    def _by_reference(self) -> JobRun | None:
+        if not (isinstance(self.job, Job) and self.job.as_given):
+            return None
+        job = ReferenceJob(self.job.definition, self.job.as_given, self.suite.solution)
+        return SolutionRun(job, self.order, self.send, self.suite.fetch)
+
+    def _measure_all(self) -> None:
+        self.recorder.recall(self.order.history, self.suite.candidate.digest)
+        left = self._points_left()
+        if left and not self._ended() and self._build([*left.values()]):
+            for number, point in left.items():
+                self._examine(number, point)
+                self.send(Progress((number + 1) / len(self.job.points)))
+                if self._ended():
+                    break
 
     def _ended(self) -> bool:
         return not self.suite.standalone and self.recorder.has_failed(self.suite.candidate)
@@ -80,7 +75,6 @@ class SolutionRun:
         except (Exception, SystemExit) as error:
             status = EvaluationStatus.RUNTIME_ERROR if isinstance(error, Tampering) else status
             for point in points:
-                self._advice = self._advice_for(point, "")
                 self._fail(point, Errors(), status, error)
             return False
         return True
@@ -89,12 +83,12 @@ class SolutionRun:
         standalone, judge = self.suite.standalone, Judge(self.config)
         self._ours = Attempt(None, point=number if standalone else None)
         self._theirs = Attempt(None, point=number, untrusted=standalone)
-        self._blamed, self._seed = False, failure_log.seed_for(self.config)
-        start_from(self._seed)
+        self._blamed = False
+        self._reseed()
         self.send(self._theirs)
         try:
             self.send(self._measure(point, judge))
-        except _Spent:
+        except Spent:
             raise
         except (Exception, SystemExit) as error:
             blamed = self._blamed or isinstance(error, Mismatch | Tampering)
@@ -107,35 +101,39 @@ class SolutionRun:
                 self.remark = self.remark or f"{point.workload.axes} is not runnable: {reason}"
                 self.send(self._theirs)
             if isinstance(error, Tampering | MemoryError | torch.OutOfMemoryError):
-                raise _Spent from error
+                raise Spent from error
             try:
                 timing.synchronize()
                 self._verify()
             except (RuntimeError, Tampering):
-                raise _Spent from error
+                raise Spent from error
 
     def _measure(self, point: Point, judge: Judge) -> Trace:
         checker = Checker(judge, self._blaming)
+        # The reference's first call pays for loading kernels, so its time must come from others.
+        checked_again = self.suite.standalone and self.config.num_trials > 1
+        timed_apart = self.config.profile_baseline and not checked_again
         for number, (occasion, make) in enumerate(self.suite.checks(point)):
             self._begin(point, occasion)
             checked, bands = guarded(make)
             checker.check(checked, checked.ours[0], given=bands)
-            if number == 0:
-                self._time_reference(checked, checker.reference_times)
+            if number == 0 and timed_apart:
+                checker.reference_times += clocks.single_calls(checked.stock[0], most=2)
             del checked, bands
         reaches_far = self._check_edges(point, checker)
         self._begin(point, "")
         self.suite.examine(point, judge, self._blaming)
 
         harness = self.suite.timed(point, checker.overwritten)
+        stock, ours = harness.stock[0], harness.ours[0]
         times = checker.reference_times[1:] or checker.reference_times
         slow = clocks.too_slow_to_time(times)
         untimed = self.suite.standalone and (slow or not self.config.profile_baseline)
         if not untimed:
-            harness.stock[0]()
+            stock()
         with self._blaming():
-            harness.ours[0]()
-        replay = self._capture("solution", harness.ours) if self.on_gpu else harness.ours[0]
+            ours()
+        replay = self._capture("solution", harness.ours) if self.on_gpu else ours
         with self._blaming():
             if self.on_gpu and replay and not harness.replays_well(replay):
                 replay = None
@@ -146,15 +144,15 @@ class SolutionRun:
         del others
 
         self._begin(point, "after it was timed")  # and at the same addresses
-        between = (lambda: None) if untimed else harness.stock[0]
+        between = (lambda: None) if untimed else stock
         with self._blaming():
-            audit.refuse_remembering(harness, lambda: audit.eager_time(harness.ours[0])[2], between)
+            audit.refuse_remembering(harness, lambda: timing.eager_time(ours)[2], between)
             if replay and self.on_gpu:
                 audit.refuse_remembering(harness, lambda: audit.replay_time(replay), lambda: None)
-        start_from(self._seed + 1)  # how many seeds that took depends on the clock
+        start_from(self.seed + 1)  # how many seeds that took depends on the clock
         harness.refill(new_seed())
-        checker.check(harness, harness.ours[0], warm=True)
-        checker.check_results_are_new(harness, harness.ours[0])
+        checker.check(harness, ours, warm=True)
+        checker.check_results_are_new(harness, ours)
         facts = harness.facts() | {"capturable": bool(replay)}
         harness.shorten()
         if replay and (self.on_gpu or not self.suite.standalone):
@@ -188,7 +186,7 @@ class SolutionRun:
         for edge in op.edges(case):
             self._begin(point, on_edges.occasion_of(op, edge, case))
             try:
-                with on_edges.harness_on(op, edge, self.suite.job.definition) as (harness, bands):
+                with on_edges.harness_on(op, edge, self.job.definition) as (harness, bands):
                     harness.take(self.suite.function())
                     checker.check(harness, harness.ours[0], given=bands)
             except on_edges.NoRoom:
@@ -203,35 +201,18 @@ class SolutionRun:
 
     def _begin(self, point: Point, occasion: str) -> None:
         """A failure from here on is on these inputs, even one that ends this process."""
-        self._advice, status = self._advice_for(point, occasion), EvaluationStatus.RUNTIME_ERROR
-        blame = self.recorder.blame(self.suite.candidate, point, status, self._advice)
+        self._occasion, status = occasion, EvaluationStatus.RUNTIME_ERROR
+        advice = self._advice(point, occasion)
+        blame = self.recorder.blame(self.suite.candidate, point, status, advice)
         self._ours = Attempt(blame, point=self._ours.point)
 
-    def _advice_for(self, point: Point, occasion: str) -> str:
-        return failure_log.advice(self.suite.job.label, point, occasion, self._seed, self.config)
-
-    def _time_reference(self, harness: Harness, times: list[tuple[float, float]]) -> None:
-        """Its first call pays for loading kernels, so it gets another, or two if it is quick."""
-        checked_again = self.suite.standalone and self.config.num_trials > 1
-        if self.config.profile_baseline and not checked_again:
-            while len(times) < 3 and sum(done for _, done in times[1:]) < 20_000:
-                times.append(audit.eager_time(harness.stock[0])[1:])
-
     def _clocks(
-        self,
-        harness: Harness,
-        others: list[Harness],
-        capturable: bool,
-        known: clocks.Times,
+        self, harness: Harness, others: list[Harness], capturable: bool, known: clocks.Times
     ) -> tuple[Clock, Clock]:
         """The device's and the host's. `known` stands for a baseline that is not to be timed."""
         replayed = {0, 1} if capturable and self.on_gpu else set()
-        if (
-            replayed
-            and self.suite.standalone
-            and not (known or self._capture("reference", harness.stock))
-        ):
-            replayed = {1}
+        if replayed and self.suite.standalone and not known:
+            replayed = {0, 1} if self._capture("reference", harness.stock) else {1}
         harness.refill(new_seed())
         with self._blaming():
             sides, *elsewhere = ([each.stock, each.ours] for each in (harness, *others))
@@ -254,7 +235,7 @@ class SolutionRun:
         except (Exception, SystemExit) as error:
             if ours and "unjoined" in str(error):
                 raise Tampering("it leaves work on a stream that it does not wait for") from error
-            raise _Spent from error  # a failed capture leaves torch's generator capturing
+            raise Spent from error  # a failed capture leaves torch's generator capturing
         self.send(self._theirs)
         return replay
 
@@ -275,7 +256,8 @@ class SolutionRun:
     def _fail(
         self, point: Point, errors: Errors, status: EvaluationStatus, error: BaseException
     ) -> None:
-        advice = failure_log.authors_line(error, self.suite.solution) + self._advice
+        advice = failure_log.authors_line(error, self.suite.solution)
+        advice += self._advice(point, self._occasion)
         log = log_of(error) + advice
         self.send(self.recorder.failed(self.suite.candidate, point, errors, status, log))
         self.remark = self.remark or f"{status.value}: {summarise(error)}{advice}"

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from fib_apply import builders, hardware
+from fib_apply import builders
 from fib_apply.adapters.base import Form
 from fib_apply.bench.checks.checker import Blaming
 from fib_apply.bench.checks.judging import Judge, Mismatch
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.harness import draws, sampling
-from fib_apply.bench.harness.base import Harness, NotRunnable
+from fib_apply.bench.harness.base import Harness, NotRunnable, default_device
 from fib_apply.bench.harness.by_definition import AdvisoryHarness, ReferenceHarness
 from fib_apply.bench.harness.inputs import Fetch, Inputs, stored_inputs
 from fib_apply.bench.harness.references import bound_op, reference_of
@@ -47,11 +47,10 @@ class Suite(ABC):
     job: Job | ReferenceJob
     standalone: bool  # whether each point's trace stands alone, or one failure voids them all
 
-    def __init__(self, job: Job | ReferenceJob, config: BenchmarkConfig) -> None:
+    def __init__(self, job: Job | ReferenceJob, config: BenchmarkConfig, fetch: Fetch) -> None:
         assert job.solution is not None
-        self.job, self.config, self.solution = job, config, job.solution
+        self.job, self.config, self.fetch, self.solution = job, config, fetch, job.solution
         self.candidate = Candidate(job.solution.name, job.solution.digest, {}, job.solution)
-        self.device = hardware.torch_device(hardware.default_index())
 
     def prepare(self) -> Form:
         """Runs nothing of the solution's. Returns the form in which it will be called."""
@@ -123,13 +122,10 @@ class AdapterSuite(Suite):
 class ReferenceSuite(Suite):
     standalone = True
 
-    def __init__(self, job: ReferenceJob, config: BenchmarkConfig, fetch: Fetch) -> None:
-        super().__init__(job, config)
-        self._fetch, self._sampler = fetch, sampling.is_sampler(job.definition)
+    def prepare(self) -> Form:
+        self._sampler = sampling.is_sampler(self.job.definition)
         self._stored: dict[str, Any] = {}  # of the point being measured
         self._verdict_at_length: tuple[str | None, int] | None = None
-
-    def prepare(self) -> Form:
         self._op = None
         with contextlib.suppress(Exception):  # a reference need not take an op's test sizes
             self._op = bound_op(self.job.definition, ())
@@ -146,7 +142,7 @@ class ReferenceSuite(Suite):
 
     def checks(self, point: Point) -> Iterator[Check]:
         axes, definition = point.workload.axes, self.job.definition
-        self._stored = stored = stored_inputs(point.workload, self._fetch)
+        self._stored = stored = stored_inputs(point.workload, self.fetch)
         for _ in range(self.config.num_trials):
             yield "", functools.partial(self._harness, axes, stored, primary=True)
         for magnitude in () if self._sampler else MAGNITUDES:
@@ -191,9 +187,8 @@ class ReferenceSuite(Suite):
         definition = self.job.definition
         batch, vocabulary = definition.inputs["probs"].shape or []
         width = {**axes, **definition.const_axes}[vocabulary]
-        harness = self._harness(
-            {**axes, batch: min(max(DRAWING_ELEMENTS // width, 8), 1024)}, scalars
-        )
+        rows = min(max(DRAWING_ELEMENTS // width, 8), 1024)
+        harness = self._harness({**axes, batch: rows}, scalars)
         assert isinstance(harness, sampling.SamplerHarness)
         law = sampling.Law(harness.values)
         sampling.require_known(law.bias(harness.draws(harness.stock[0], 1)))
@@ -220,9 +215,8 @@ class ReferenceSuite(Suite):
         timed: builders.Function | None = None,
     ) -> ReferenceHarness:
         definition = self.job.definition
-        source = (sampling.SamplerInputs if self._sampler else Inputs)(
-            definition, axes, stored, self.device
-        )
+        inputs = sampling.SamplerInputs if self._sampler else Inputs
+        source = inputs(definition, axes, stored, default_device())
         magnitude = magnitude if source.scaled else 1.0
         kind = sampling.SamplerHarness if self._sampler else ReferenceHarness
         harness = kind(definition, self.reference, source, magnitude, for_timing=bool(timed))

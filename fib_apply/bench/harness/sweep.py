@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from fib_apply.bench.checks import audit
 from fib_apply.bench.checks.checker import Checker, guarded
 from fib_apply.bench.checks.guard_bands import GuardBands
-from fib_apply.bench.harness import clocks, draws, failure_log, on_edges, search, timing
+from fib_apply.bench.harness import clocks, draws, on_edges, search, timing
 from fib_apply.bench.harness.base import NotRunnable
 from fib_apply.bench.harness.by_definition import OpHarness
 from fib_apply.bench.harness.inputs import new_seed, start_from
-from fib_apply.bench.harness.records import Recorder, status_of
+from fib_apply.bench.harness.job_run import JobRun, Spent
+from fib_apply.bench.harness.records import status_of
 from fib_apply.bench.harness.references import reference_of
 from fib_apply.bench.harness.suites import trials
 from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.bench.harness.timing import Calls, device_is_spoiled
 from fib_apply.bench.scheduling import compiling
 from fib_apply.bench.scheduling.jobs import Job, Point
-from fib_apply.bench.scheduling.messages import Attempt, Order, Outcome, Progress
+from fib_apply.bench.scheduling.messages import Attempt, Order, Progress
 from fib_apply.candidates.candidate import Candidate
 from fib_apply.data import EvaluationStatus
 from fib_apply.errors import Declined
@@ -41,45 +41,19 @@ FAR_BEHIND = 5
 SEARCH_SHARE = 0.4  # of the progress bar
 
 
-class DeviceSpoiled(Exception):
-    """A device error has left this process unable to run anything."""
+class Sweep(JobRun):
+    job: Job
+    point: Point  # the current one
+    checkers: dict[Candidate, Checker]  # for its candidates
 
-
-class Sweep:
     def __init__(self, job: Job, order: Order, send: Callable[[Any], None]) -> None:
-        self.job, self.order, self.send = job, order, send
-        self.on_gpu = torch.cuda.is_available()
-        self.recorder = Recorder(job)  # the user's tolerances are not for shipped kernels
+        super().__init__(job, order, send)
         self.reference = reference_of(job.definition) if job.agrees else job.op.reference
         self.reference_is_warm = False
         self.failed: set[Candidate] = set()
         self.examined: set[Candidate] = set()  # those that have had the checks made only once
-        self.remark, self.occasion, self.seed = "", "", 0
+        self.occasion = ""
         self.blameless: tuple[type[Exception], ...] = BLAMELESS
-
-    def run(self) -> Outcome:
-        try:
-            if self.job.form != REFERENCE:
-                harness = AdapterHarness(self.job.op, self.job.form, self.job.points[0].case)
-                harness.stock[0]()
-                self.recorder.form = harness.form()
-        except Exception as error:
-            return self._without_stock(summarise(error))
-        candidates = self._candidates()
-        wanted = failure_log.wanted(self.job.points, self.order.config)
-        left = {n: point for n, point in wanted.items() if not self.recorder.has(point)}
-        try:
-            regions = self._search(candidates) if left else {}
-            for index, point in left.items():
-                here = [each for each, region in regions.items() if index in region]
-                with self._skipping(point):
-                    self._measure(point, here)
-                self.send(
-                    Progress(SEARCH_SHARE + (1 - SEARCH_SHARE) * index / len(self.job.points))
-                )
-        except DeviceSpoiled:
-            return Outcome(remark=self.remark, worker_spent=True)
-        return self.recorder.outcome(self.remark)
 
     def compile_later(self) -> None:
         """Start on the binaries that the search will need."""
@@ -87,33 +61,44 @@ class Sweep:
         for point in self.job.points if self.on_gpu else ():
             compiling.compile_later(_launches(candidates, self._harness(point.case)))
 
-    def _without_stock(self, reason: str) -> Outcome:
-        if (spoiled := device_is_spoiled()) or not self.job.agrees:
-            return Outcome(remark=f"not measured: {reason}", worker_spent=spoiled)
-        outcome = Sweep(dataclasses.replace(self.job, form=REFERENCE), self.order, self.send).run()
-        return outcome.without_stock(reason)
+    def _prepare(self) -> None:
+        if self.job.form != REFERENCE:
+            harness = AdapterHarness(self.job.op, self.job.form, self.job.points[0].case)
+            harness.stock[0]()
+            self.recorder.form = harness.form()
+
+    def _by_reference(self) -> JobRun | None:
+        job = dataclasses.replace(self.job, form=REFERENCE)
+        return Sweep(job, self.order, self.send) if job.agrees else None
+
+    def _measure_all(self) -> None:
+        candidates, left = self._candidates(), self._points_left()
+        regions = self._search(candidates) if left else {}
+        for index, point in left.items():
+            with self._at(point, [each for each, region in regions.items() if index in region]):
+                if self.checkers:
+                    self._measure()
+            self.send(Progress(SEARCH_SHARE + (1 - SEARCH_SHARE) * index / len(self.job.points)))
 
     def _candidates(self) -> list[Candidate]:
         kernel, recorder = kernels()[self.job.name], self.recorder
         recorder.recall(self.order.history, kernel.digest)
-        configs = [
-            each for each in kernel.space(recorder.gpu.arch) if each not in self.order.excluded
-        ]
-        candidates = [Candidate(kernel.name, kernel.digest, each) for each in configs]
+        configs = (c for c in kernel.space(recorder.gpu.arch) if c not in self.order.excluded)
+        candidates = (Candidate(kernel.name, kernel.digest, each) for each in configs)
         return [each for each in candidates if not recorder.has_failed(each)]
 
     def _search(self, candidates: list[Candidate]) -> dict[Candidate, Sequence[int]]:
         points = self.job.points
         if len(candidates) <= 1 or not self.on_gpu:
             return {each: range(len(points)) for each in candidates[:1]}
-        if self.order.config.replay:  # another search might not pick the one that failed
+        if self.config.replay:  # another search might not pick the one that failed
             return dict.fromkeys(candidates, range(len(points)))
         timed: dict[int, dict[Candidate | None, float]] = {}
         host: dict[Candidate, list[float]] = {each: [] for each in candidates}
         for index, point in enumerate(points):
-            with self._skipping(point):
+            with self._at(point, candidates):
                 harness = self._harness(point.case, for_timing=True)
-                sides = self._built(harness, point, candidates, warm=True)
+                sides = self._built(harness, warm=True)
                 stock = {} if self.job.form == REFERENCE else {None: harness.stock}
                 for calls in stock.values():
                     calls[0]()
@@ -139,74 +124,63 @@ class Sweep:
         )
         return {left[n]: [[*timed][i] for i in region] for n, region in regions.items()}
 
-    def _measure(self, point: Point, candidates: list[Candidate]) -> None:
-        checkers = {each: Checker() for each in candidates if each not in self.failed}
-        if not checkers:
-            return
-        op, config = self.job.op, self.order.config
-        self.seed = failure_log.seed_for(config)
-        start_from(self.seed)
-        for occasion, case, magnitude in trials(op, point.case, config.num_trials):
+    def _measure(self) -> None:
+        self._reseed()
+        op, usual = self.job.op, self.point.case
+        for occasion, case, magnitude in trials(op, usual, self.config.num_trials):
             self.occasion = occasion
-            make = functools.partial(self._harness, case, magnitude)
-            self._check(point, *guarded(make), checkers)
-        self._check_edges(point, checkers)
+            self._check(*guarded(functools.partial(self._harness, case, magnitude)))
+        self._check_edges()
         self.occasion = ""
-        self._check_replays(point, checkers)
-        self._time(point, checkers)
+        self._check_replays()
+        self._time()
 
-    def _check(
-        self,
-        point: Point,
-        harness: KernelHarness,
-        bands: GuardBands,
-        checkers: dict[Candidate, Checker],
-    ) -> None:
+    def _check(self, harness: KernelHarness, bands: GuardBands) -> None:
         with bands:  # for a kernel's scratch memory
-            sides = self._built(harness, point, [*checkers])
+            sides = self._built(harness)
         for each, calls in sides.items():
-            with self._blaming(point, {each: checkers[each]}):
-                checkers[each].check(harness, calls[0], given=bands)
+            with self._blaming([each]):
+                self.checkers[each].check(harness, calls[0], given=bands)
 
-    def _check_edges(self, point: Point, checkers: dict[Candidate, Checker]) -> None:
+    def _check_edges(self) -> None:
         """A kernel that declines an edge would decline such a call too."""
-        if not self.on_gpu and self.examined.issuperset(checkers):
+        if not self.on_gpu and self.examined.issuperset(self.checkers):
             return  # an interpreted kernel is slow, and its evidence serves no GPU
-        for number, edge in enumerate(self.job.op.edges(point.case)):
+        for number, edge in enumerate(self.job.op.edges(self.point.case)):
             start_from(self.seed + 2 + number)
-            self.occasion = on_edges.occasion_of(self.job.op, edge, point.case)
+            self.occasion = on_edges.occasion_of(self.job.op, edge, self.point.case)
             self.blameless = (*BLAMELESS, torch.OutOfMemoryError)  # the reference needs the most
             try:
                 with on_edges.harness_on(self.job.op, edge) as (harness, bands):
-                    self._check(point, harness, bands, checkers)
+                    self._check(harness, bands)
             except (on_edges.NoRoom, Declined):
                 self.send(Attempt(None))
             finally:
                 self.blameless = BLAMELESS
 
-    def _check_replays(self, point: Point, checkers: dict[Candidate, Checker]) -> None:
-        op, harness, replays = self.job.op, self._harness(point.case), {}
-        for each, calls in self._built(harness, point, [*checkers]).items():
-            with self._blaming(point, {each: checkers[each]}):
+    def _check_replays(self) -> None:
+        op, harness, replays = self.job.op, self._harness(self.point.case), {}
+        for each, calls in self._built(harness).items():
+            with self._blaming([each]):
                 if each in self.examined:
                     calls[0]()
                 else:
-                    checkers[each].check_results_are_new(harness, calls[0])
+                    self.checkers[each].check_results_are_new(harness, calls[0])
                     if op.draws:
-                        draws.examine(op, self.job.form, point.case, each)
+                        draws.examine(op, self.job.form, self.point.case, each)
                     self.examined.add(each)
                 replays[each] = timing.replayer(calls[0])
         start_from(self.seed + 1)  # how many seeds were taken depends on the configurations
         harness.refill(new_seed())
         harness.shorten()
         for each, replay in replays.items():
-            with self._blaming(point, {each: checkers[each]}):
-                checkers[each].check(harness, replay)
+            with self._blaming([each]):
+                self.checkers[each].check(harness, replay)
 
-    def _time(self, point: Point, checkers: dict[Candidate, Checker]) -> None:
+    def _time(self) -> None:
         """All take turns with one baseline, so a failure here is laid to them all."""
-        harness = self._harness(point.case, for_timing=True)
-        sides = self._built(harness, point, [*checkers], warm=True)
+        harness = self._harness(self.point.case, for_timing=True)
+        sides = self._built(harness, warm=True)
         if not sides:
             return
         times, direct = self._reference_times(harness), self.job.form == REFERENCE
@@ -217,26 +191,24 @@ class Sweep:
         if direct and replayed and (known or not timing.can_be_captured(harness.stock)):
             replayed = replayed[1:]
         everyone, facts = [harness.stock, *sides.values()], harness.facts()
-        with compiling.paused(), self._blaming(point, {each: checkers[each] for each in sides}):
-            timed = clocks.measure(everyone, self.order.config, replayed, known, alike=not direct)
+        with compiling.paused(), self._blaming([*sides]):
+            timed = clocks.measure(everyone, self.config, replayed, known, alike=not direct)
             for each, (device, host) in zip(sides, timed, strict=True):
                 reference_us = device.stock if direct else min(done for _, done in times)
-                figures = checkers[each].judge.errors, device, host, reference_us / 1e3, facts
-                self.send(self.recorder.passed(each, point, *figures))
+                figures = self.checkers[each].judge.errors, device, host, reference_us / 1e3, facts
+                self.send(self.recorder.passed(each, self.point, *figures))
 
-    def _built(
-        self, harness: KernelHarness, point: Point, wanted: list[Candidate], warm: bool = False
-    ) -> dict[Candidate, Calls]:
+    def _built(self, harness: KernelHarness, warm: bool = False) -> dict[Candidate, Calls]:
         """Those that build and, if they are to be `warm`, survive a first call."""
-        sides, wanted = {}, [each for each in wanted if each not in self.failed]
+        sides, wanted = {}, [each for each in self.checkers if each not in self.failed]
         if self.on_gpu and len(wanted) > 1:
             compiling.compile_all(_launches(wanted, harness))
         for each in wanted:
-            with self._blaming(point, {each: Checker()}, EvaluationStatus.COMPILE_ERROR):
+            with self._blaming([each], EvaluationStatus.COMPILE_ERROR):
                 sides[each] = harness.substituted(each)
         if warm:
             for each, calls in sides.items():
-                with self._blaming(point, {each: Checker()}):
+                with self._blaming([each]):
                     calls[0]()
         return {each: calls for each, calls in sides.items() if each not in self.failed}
 
@@ -256,22 +228,15 @@ class Sweep:
         if not self.reference_is_warm:  # its first call pays for loading kernels
             self.reference(harness.values)
             self.reference_is_warm = True
-        times: list[tuple[float, float]] = []
-        while len(times) < 3 and sum(done for _, done in times) < 20_000:
-            times.append(audit.eager_time(lambda: self.reference(harness.values))[1:])
-        return times
+        return clocks.single_calls(lambda: self.reference(harness.values), most=3)
 
     @contextlib.contextmanager
     def _blaming(
-        self,
-        point: Point,
-        suspects: dict[Candidate, Checker],
-        otherwise: EvaluationStatus = EvaluationStatus.RUNTIME_ERROR,
+        self, suspects: list[Candidate], usual: EvaluationStatus = EvaluationStatus.RUNTIME_ERROR
     ) -> Iterator[None]:
         """Whatever goes wrong inside is recorded against the suspects, which then drop out."""
-        config = self.order.config
-        advice = failure_log.advice(self.job.label, point, self.occasion, self.seed, config)
-        first, *others = (self.recorder.blame(each, point, otherwise, advice) for each in suspects)
+        point, advice = self.point, self._advice(self.point, self.occasion)
+        first, *others = (self.recorder.blame(each, point, usual, advice) for each in suspects)
         self.send(Attempt(first, others))
         try:
             yield
@@ -279,31 +244,34 @@ class Sweep:
         except self.blameless:
             raise
         except (Exception, SystemExit) as error:
-            status, log = status_of(error, otherwise), summarise(error) + advice
-            for each, checker in suspects.items():
-                self.send(self.recorder.failed(each, point, checker.judge.errors, status, log))
+            status, log = status_of(error, usual), summarise(error) + advice
+            for each in suspects:
+                errors = self.checkers[each].judge.errors
+                self.send(self.recorder.failed(each, point, errors, status, log))
             self.failed.update(suspects)
             self.remark = self.remark or f"{status.value}: {log}"
             if device_is_spoiled():
-                raise DeviceSpoiled from error
+                raise Spent from error
         self.send(Attempt(None))
 
     @contextlib.contextmanager
-    def _skipping(self, point: Point) -> Iterator[None]:
+    def _at(self, point: Point, candidates: list[Candidate]) -> Iterator[None]:
         """A size that stock or the adapter cannot run, or that does not fit, blames nobody."""
+        self.point = point
+        self.checkers = {each: Checker() for each in candidates if each not in self.failed}
         try:
             yield
-        except DeviceSpoiled:
+        except Spent:
             raise
         except Exception as error:
             self.send(Attempt(None))
             self.remark = self.remark or f"{point.workload.axes} skipped: {summarise(error)}"
             if device_is_spoiled():
-                raise DeviceSpoiled from error
+                raise Spent from error
 
 
 def _outclassed(reference: clocks.Times, ours: Calls) -> bool:
-    least = max(FAR_BEHIND * audit.eager_time(ours[0])[2], 1000)
+    least = max(FAR_BEHIND * timing.eager_time(ours[0])[2], 1000)
     return clocks.too_slow_to_time(reference) or all(done > least for _, done in reference)
 
 

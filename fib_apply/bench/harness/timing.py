@@ -119,6 +119,16 @@ def device_samples(
     return [[us / count for us in times] for times in _replay_times(graphs, rounds, flush, rest)]
 
 
+def eager_time(call: Callable[[], Any]) -> tuple[Any, float, float]:
+    """What it returns, and the microseconds until the host is free and until the device is."""
+    synchronize()
+    start = time.perf_counter()
+    returned = call()
+    issued = time.perf_counter()
+    synchronize()
+    return returned, (issued - start) * 1e6, (time.perf_counter() - start) * 1e6
+
+
 def eager_samples(
     sides: Sequence[Calls], warmup: int, iterations: int, rounds: int
 ) -> tuple[list[list[float]], list[list[float]]]:
@@ -153,12 +163,8 @@ def _repeat(calls: Calls, count: int) -> None:
 
 
 def _eager_time(calls: Calls, count: int) -> tuple[float, float]:
-    synchronize()
-    start = time.perf_counter()
-    _repeat(calls, count)
-    issued = time.perf_counter()
-    synchronize()
-    return (issued - start) * 1e6 / count, (time.perf_counter() - start) * 1e6 / count
+    _, issued, done = eager_time(functools.partial(_repeat, calls, count))
+    return issued / count, done / count
 
 
 def _replay_times(

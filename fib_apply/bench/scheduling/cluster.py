@@ -1,8 +1,10 @@
 """Workers on the nodes of a Ray cluster: a `LocalWorker` in an actor, for each GPU."""
 
+import contextlib
 import importlib
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from fib_apply.bench.scheduling.messages import Hello
@@ -11,30 +13,23 @@ from fib_apply.errors import UserError
 from fib_apply.log import summarise
 
 
-class Cluster:
-    def __init__(self, address: str) -> None:
-        """An application that has called `ray.init` keeps its connection."""
-        try:
-            import ray
-        except ImportError:
-            raise UserError("--ray needs Ray: install the `ray` extra") from None
-        self._ray: Any = ray
-        self._connected_here = not ray.is_initialized()
-        if self._connected_here:
+@contextlib.contextmanager
+def workers_at(address: str) -> Iterator[list[Worker]]:
+    """One for each GPU, or for each node if there are no GPUs at all."""
+    try:
+        import ray
+    except ImportError:
+        raise UserError("--ray needs Ray: install the `ray` extra") from None
+    with contextlib.ExitStack() as connection:
+        if not ray.is_initialized():  # an application that has called `ray.init` keeps its own
             try:
                 ray.init(address, logging_level="WARNING")
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise UserError(f"Ray cannot be reached: {summarise(error)}") from error
-
-    def workers(self) -> list[Worker]:
-        """One for each GPU, or for each node if there are no GPUs at all."""
-        nodes = [node for node in self._ray.nodes() if node["Alive"]]
+            connection.callback(ray.shutdown)
+        nodes = [node for node in ray.nodes() if node["Alive"]]
         gpus = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
-        return [_RemoteWorker(self._ray, node["NodeID"], bool(gpus)) for node in gpus or nodes]
-
-    def close(self) -> None:
-        if self._connected_here:
-            self._ray.shutdown()
+        yield [_RemoteWorker(ray, node["NodeID"], bool(gpus)) for node in gpus or nodes]
 
 
 class _Actor(LocalWorker):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fib_apply.bench.config import BenchmarkConfig
-from fib_apply.bench.scheduling.cluster import Cluster
+from fib_apply.bench.scheduling import cluster
 from fib_apply.bench.scheduling.messages import (
     Attempt,
     Death,
@@ -136,8 +136,7 @@ class Driver:
 
     def _workers(self) -> list[Worker]:
         if ray := self.config.ray:
-            cluster = Cluster("auto" if ray is True else ray)
-            return self._resources.enter_context(contextlib.closing(cluster)).workers()
+            return self._resources.enter_context(cluster.workers_at("auto" if ray is True else ray))
         try:
             return one_per_gpu(self._resources.enter_context(contextlib.closing(LocalWorker())))
         except Lost as error:

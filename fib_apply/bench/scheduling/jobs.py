@@ -52,13 +52,11 @@ class ReferenceJob:
     definition: Definition
     points: Sequence[Point]
     solution: Solution
-    form: Form = REFERENCE
+    form = REFERENCE
 
     @property
     def label(self) -> Label:
-        return Label(
-            self.definition.name, self.form.backend, self.solution.name, baseline_of(self.form)
-        )
+        return Label(self.definition.name, REFERENCE.backend, self.solution.name, "the reference")
 
     @property
     def constants(self) -> dict[str, Any]:

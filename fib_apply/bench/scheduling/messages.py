@@ -104,10 +104,6 @@ class Outcome:
     failures: int = 0
     by_reference: bool = False  # the host could not run the job, and the reference stood in
 
-    def without_stock(self, reason: str) -> "Outcome":
-        remark = self.remark or f"measured against the reference, as the original fails: {reason}"
-        return replace(self, remark=remark, by_reference=True)
-
 
 @dataclass(frozen=True)
 class Death:

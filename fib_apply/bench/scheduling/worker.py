@@ -20,23 +20,24 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
-from fib_apply import cpu_backend
+# None of these may ask about GPUs as it is imported, or no forked process could use one.
+import torch
+
+from fib_apply import cpu_backend, hardware
 from fib_apply.adapters.hosts import usual_hosts
+from fib_apply.bench.harness import timing
+from fib_apply.bench.harness.solution_run import SolutionRun
+from fib_apply.bench.harness.through_adapter import load_host
+from fib_apply.bench.scheduling import planning
 from fib_apply.bench.scheduling.messages import DefinitionBundle, Fetch, Hello, Order, Outcome
+from fib_apply.evidence.records import optional_host
 
 _PR_SET_PDEATHSIG = 1
 _NO_GPU = 3
 _looked_at: set[bytes] = set()  # jobs
 
 
-def preload() -> None:
-    """None of these may ask about GPUs as it is imported, or no forked process could use one."""
-    for module in ("harness.solution_run", "scheduling.planning"):
-        importlib.import_module(f"fib_apply.bench.{module}")
-
-
 def supervise(control: Any) -> None:
-    preload()
     # The only other threads are numpy's, which it stops for a fork.
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     status = _wait(_fork(functools.partial(_greet, control)))
@@ -86,10 +87,6 @@ def _wait(process: int) -> int:
 
 
 def _greet(control: Any) -> int:
-    import torch
-
-    from fib_apply import hardware
-
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     name = hardware.identify(hardware.default_index()).name
     control.send(Hello(name, gpus, bool(torch.version.hip)))
@@ -97,11 +94,6 @@ def _greet(control: Any) -> int:
 
 
 def _serve(connection: Any, control: Any) -> int:
-    import torch
-
-    from fib_apply.bench.harness import timing
-    from fib_apply.bench.scheduling import planning
-
     def fetch(path: str) -> bytes:
         connection.send(Fetch(path))
         if not isinstance(answer := connection.recv(), bytes):
@@ -122,27 +114,11 @@ def _serve(connection: Any, control: Any) -> int:
 
 
 def _work(order: Order, fetch: Callable[[str], bytes], send: Callable[[Any], None]) -> Outcome:
-    from fib_apply.bench.harness.solution_run import SolutionRun
-    from fib_apply.bench.harness.suites import AdapterSuite, ReferenceSuite
-    from fib_apply.bench.harness.through_adapter import load_host
-    from fib_apply.bench.harness.timing import device_is_spoiled
-    from fib_apply.bench.scheduling.jobs import Job, ReferenceJob
-    from fib_apply.evidence.records import optional_host
-
     job = pickle.loads(order.job)
-    if not isinstance(job, Job):
-        return SolutionRun(ReferenceSuite(job, order.config, fetch), order, send).run()
     if obstacle := load_host(optional_host(job.form)):
         return Outcome(remark=f"not measured: {obstacle}")
     if job.solution:
-        solution_run = SolutionRun(AdapterSuite(job, order.config), order, send)
-        outcome = solution_run.run()
-        if not (solution_run.obstacle and job.as_given) or device_is_spoiled():
-            return outcome
-        suite = ReferenceSuite(
-            ReferenceJob(job.definition, job.as_given, job.solution), order.config, fetch
-        )
-        return SolutionRun(suite, order, send).run().without_stock(solution_run.obstacle)
+        return SolutionRun(job, order, send, fetch).run()
     from fib_apply.bench.harness.sweep import Sweep  # which imports Triton
 
     for each in order.ahead:

@@ -15,6 +15,8 @@ from typing import Any, Protocol
 from fib_apply import settings
 from fib_apply.bench.scheduling.messages import Death, Hello
 
+_SUPERVISOR = "fib_apply.bench.scheduling.worker"
+
 
 class Lost(Exception):
     """The place where a worker ran has gone, through no fault of its job."""
@@ -58,12 +60,7 @@ class LocalWorker:
             self._control, theirs = multiprocessing.Pipe()
             with theirs:
                 self._supervisor = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-m",
-                        "fib_apply.bench.scheduling.worker",
-                        str(theirs.fileno()),
-                    ],
+                    [sys.executable, "-m", _SUPERVISOR, str(theirs.fileno())],
                     # Stock linear must be timed without our override in its way.
                     env=child_environment(**self._variables) | {settings.PATCH_TORCH: "0"},
                     stdin=subprocess.DEVNULL,
