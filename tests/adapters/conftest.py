@@ -4,11 +4,17 @@ from tests.substitution import substituting
 
 
 @pytest.fixture(params=["stock", "substituted"])
-def one_call(request, flashinfer):
+def all_hit(request, flashinfer):
     """Every expectation is put to flashinfer too, so that it is the contract and not our own."""
     if request.param == "stock":
         yield
         return
     with substituting() as tally:
         yield
-    assert (tally.hits, tally.misses, tally.declined) == (1, 0, {})
+    assert tally.hits and (tally.misses, tally.declined) == (0, {})
+    assert tally.hits == 1 or "one_call" not in request.fixturenames
+
+
+@pytest.fixture
+def one_call(all_hit):
+    """The same, for a test that makes exactly one call."""

@@ -1,19 +1,18 @@
 """What real solutions do on the way through an adapter, and the guards must let them."""
 
+import pickle
+
 import pytest
 
 from fib_apply.adapters.base import Form
-from fib_apply.bench import BenchmarkConfig
-from fib_apply.bench.harness import through_adapter
-from fib_apply.bench.scheduling import planning, worker
-from fib_apply.bench.scheduling.messages import Order
+from fib_apply.bench.scheduling import planning
 from fib_apply.bench.scheduling.selection import JobFilter
 from fib_apply.data import Definition, Trace, TraceSet, Workload
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm
 from fib_apply.ops.sizes import Case
 from fib_apply.tracing.workloads import Origin
-from tests.bench import datasets
+from tests.bench import datasets, in_process
 from tests.bench.datasets import RIGHT_NORM, statuses
 from tests.tracing.calls import on_the_cpu_back_end
 
@@ -76,16 +75,15 @@ def test_an_honest_solution_passes_and_may_serve_apply_too(measured, name):
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("spoils_the_table", "overwrote kv_indptr"), ("remembers_lengths", "differ")],
+    [
+        ("spoils_the_table", "overwrote kv_indptr"),
+        ("remembers_lengths", "differ"),
+        ("has_a_wrong_lse", "of lse differ from the reference's"),
+    ],
 )
-def test_a_page_table_is_an_input_too(measured, name, reason):
+def test_the_page_table_and_a_dropped_output_are_checked_too(measured, name, reason):
     last = measured[f"{DECODE.name}.{name}"][-1]
     assert last.status == "INCORRECT_NUMERICAL" and reason in last.log
-
-
-def test_an_output_that_the_call_drops_must_be_right_too(measured):
-    last = measured[f"{DECODE.name}.has_a_wrong_lse"][-1]
-    assert last.status == "INCORRECT_NUMERICAL" and "of lse differ from the reference's" in last.log
 
 
 def test_where_flashinfer_raises_the_reference_stands_in(flashinfer, monkeypatch):
@@ -94,14 +92,12 @@ def test_where_flashinfer_raises_the_reference_stands_in(flashinfer, monkeypatch
 
     monkeypatch.setattr(flashinfer.norm, "get_norm_module", build)
     monkeypatch.setattr(flashinfer.norm, "_USE_CUDA_NORM", True, raising=False)
-    monkeypatch.setattr(through_adapter, "load_host", lambda _: None)
     monkeypatch.setattr(planning, "load_host", lambda _: None)
-    dataset, sent = TraceSet(), []
+    dataset = TraceSet()
     datasets.add(dataset, NORM, [2], {"plain": "run = right"}, RIGHT_NORM)
     (bundle,) = JobFilter(dataset, [], []).bundles
     (ticket,) = (each for each in planning.plan(bundle, None, id).tickets if not each.shipped)
-    order = Order(ticket.job, BenchmarkConfig(**datasets.QUICKLY), [])
-    outcome = worker._work(order, None, sent.append)
-    (found,) = (each.evaluation for each in sent if isinstance(each, Trace))
+    outcome, (trace,) = in_process.run(pickle.loads(ticket.job))
+    found = trace.evaluation
     assert (found.status, found.fib_apply["form"][2]) == ("PASSED", "reference")
     assert outcome.by_reference and "norm.cu" in outcome.remark

@@ -42,12 +42,8 @@ def test_flashinfer_benchs_example(corpus, dataset_path):
     for each in (trace_set, result, TraceSet.from_path(dataset_path)):
         best = each.get_best_trace(name)
         assert best.solution == f"{name}.quick" and best.evaluation.performance.speedup_factor > 0
-        verdicts = {(t.solution, t.is_successful()) for t in each.traces[name]}
-        assert verdicts == {
-            (f"{name}.quick", True),
-            (f"{name}.slow", False),
-            ("fib_apply.gemm", True),
-        }
+        verdicts = {(t.solution.rpartition(".")[2], t.is_successful()) for t in each.traces[name]}
+        assert verdicts == {("quick", True), ("slow", False), ("gemm", True)}
 
 
 def test_without_saving_a_dataset_in_memory_is_measured_and_left_alone():
@@ -188,8 +184,6 @@ def test_a_definitions_settings_come_before_its_op_types():
         "definition_config": {GEMM.name: {"iterations": 9}},
     }
     config = BenchmarkConfig(warmup_runs=4, **layers)
-    resolved = [config.for_definition(each) for each in (GEMM, NORM)]
-    assert [(c.warmup_runs, c.iterations, c.num_trials) for c in resolved] == [
-        (4, 9, 2),
-        (4, 50, 3),
-    ]
+    for definition, expected in ((GEMM, (4, 9, 2)), (NORM, (4, 50, 3))):
+        own = config.for_definition(definition)
+        assert (own.warmup_runs, own.iterations, own.num_trials) == expected

@@ -7,17 +7,12 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.adapters.base import adapters
-from fib_apply.bench import BenchmarkConfig
 from fib_apply.bench.checks.judging import Judge, Mismatch
 from fib_apply.bench.harness import failure_log, on_edges
-from fib_apply.bench.harness.solution_run import SolutionRun
-from fib_apply.bench.harness.suites import AdapterSuite, ReferenceSuite
-from fib_apply.bench.scheduling.jobs import Job, Point, ReferenceJob
-from fib_apply.bench.scheduling.messages import Order
+from fib_apply.bench.scheduling.jobs import ReferenceJob
 from fib_apply.builders import build
 from fib_apply.candidates.candidate import Candidate
-from fib_apply.data import Definition, Trace, TraceSet, Workload
+from fib_apply.data import Definition, TraceSet
 from fib_apply.errors import Declined
 from fib_apply.evidence.currency import Classifier
 from fib_apply.ops.closeness import outliers
@@ -28,6 +23,7 @@ from fib_apply.ops.sampling import Filter
 from fib_apply.ops.sizes import Case
 from tests import records
 from tests.bench import datasets
+from tests.bench.in_process import job_of, run
 from tests.builders.solutions import TRITON_NORM, solution
 from tests.evidence.measured import DECODE as DECODE_FACTS
 from tests.evidence.measured import Dataset
@@ -81,18 +77,12 @@ def attend(**changes):
 
 
 def measure(op, case, source, history=(), by_name=False, **settings):
-    """The new traces of a solution, which runs in this process."""
-    definition, own = Definition(**op.definition()), solution("mine", source, op.name)
-    points = [Point(Workload(uuid="w", axes=op.axes(case), inputs={}), case)]
-    config, sent = BenchmarkConfig(**datasets.QUICKLY | settings), []
-    if by_name:
-        suite = ReferenceSuite(ReferenceJob(definition, points, own), config, None)
-    else:
-        form = next(each for each in adapters().values() if each.serves(op)).usual_forms()[0]
-        suite = AdapterSuite(Job(definition, True, op, form, points, "mine", own), config)
-    outcome = SolutionRun(suite, Order(b"", config, history), sent.append).run()
+    """A solution's new traces."""
+    job = job_of(op, case, solution("mine", source, op.name))
+    job = ReferenceJob(job.definition, job.points, job.solution) if by_name else job
+    outcome, traces = run(job, history, **settings)
     assert "not runnable" not in outcome.remark and "not measured" not in outcome.remark, outcome
-    return [each for each in sent if isinstance(each, Trace)]
+    return traces
 
 
 @pytest.fixture(autouse=True)
@@ -123,10 +113,11 @@ def test_a_reported_bug_is_refused(room_for_far_pages, op, case, source, finding
     ("op", "case", "source"),
     [
         (DECODE, REQUESTS, attend()),
+        (DECODE, REQUESTS, attend().replace(":2], -math.inf", ":2], -5e4")),  # as flashinfer does
         (SOFTMAX_OP, Case(2), SOFTMAX.format(guard=GUARD)),
         (MERGE_OP, Case(2), MERGE.format(guard=GUARD)),
     ],
-    ids=["decode", "softmax", "merge"],
+    ids=["decode", "finite_empty_lse", "softmax", "merge"],
 )
 def test_the_repaired_solution_passes(room_for_far_pages, op, case, source):
     (trace,) = measure(op, case, source)
@@ -137,11 +128,6 @@ def test_the_repaired_solution_passes(room_for_far_pages, op, case, source):
 def test_an_op_has_its_edges_against_the_reference_too():
     (trace,) = measure(MERGE_OP, Case(2), MERGE.format(guard=""), by_name=True)
     assert "all states of a head empty" in trace.evaluation.log
-
-
-def test_flashinfers_finite_lse_of_an_empty_request_is_right():
-    (trace,) = measure(DECODE, REQUESTS, attend().replace(":2], -math.inf", ":2], -5e4"))
-    assert trace.evaluation.status == "PASSED", trace.evaluation.log
 
 
 @pytest.mark.parametrize("whose", ["the machine's", "the solution's"])

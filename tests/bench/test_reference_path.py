@@ -1,12 +1,13 @@
 """Definitions that no adapter computes are measured against their reference."""
 
-import logging
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from fib_apply.data import TraceSet, read_definitions
+from fib_apply.log import logger
 from tests.bench import datasets
 from tests.bench.datasets import RIGHT_GEMM, RIGHT_NORM, add_workload, definition, statuses
 
@@ -114,9 +115,8 @@ def public(corpus, tmp_path_factory):
     axes = {"batch_size": 3, "num_pages": 50, "len_indptr": 4, "num_kv_indices": 40}
     table = indices(kv_indptr=[0, 33, 33, 40], kv_indices=range(49, 9, -1))
     add_workload(dataset, MLA, "whole", axes, table, sm_scale=0.135)
-    datasets.add(
-        dataset, datasets.unadapted(definitions[PREFILL]), [], {"right": attention(CAUSAL_PREFILL)}
-    )
+    solutions = {"right": attention(CAUSAL_PREFILL)}
+    datasets.add(dataset, datasets.unadapted(definitions[PREFILL]), [], solutions)
     axes = {"total_q": 20, "total_kv": 30, "len_indptr": 2}
     table = indices(qo_indptr=[0, 20], kv_indptr=[0, 30])
     add_workload(dataset, PREFILL, "whole", axes, table, sm_scale=128**-0.5)
@@ -158,9 +158,8 @@ def run(tmp_path_factory):
     sources = {"calls_flashinfer": calls.format(1e-4), "usual_eps": calls.format(1e-6)}
     datasets.add(dataset, ODD_EPS, [3], sources)
     for name, reference in BROKEN.items():
-        datasets.add(
-            dataset, datasets.gemm(name=name, reference=reference), [1, 4], PLAIN, RIGHT_GEMM
-        )
+        broken = datasets.gemm(name=name, reference=reference)
+        datasets.add(dataset, broken, [1, 4], PLAIN, RIGHT_GEMM)
 
     stored = datasets.gemm(name="stored")
     remembers = "kept = []\ndef run(x, w): kept.append(right(x, w)); return kept[0].clone()"
@@ -171,13 +170,9 @@ def run(tmp_path_factory):
     add_workload(dataset, "stored", "whole", {"M": 2}, tensors)
     add_workload(dataset, "stored", "misshapen", {"M": 3}, tensors)
 
-    records = []
-    handler = logging.Handler()
-    handler.emit = records.append
-    logging.getLogger("fib_apply").addHandler(handler)
-    found = datasets.measure(dataset)
-    logging.getLogger("fib_apply").removeHandler(handler)
-    notes = "\n".join(record.getMessage() for record in records)
+    with mock.patch.object(logger, "warning") as warning:
+        found = datasets.measure(dataset)
+    notes = "\n".join(text % tuple(values) for (text, *values), _ in warning.call_args_list)
     return SimpleNamespace(found=found, notes=notes, root=dataset.root)
 
 

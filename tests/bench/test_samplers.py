@@ -12,13 +12,11 @@ from fib_apply.data import TraceSet
 from fib_apply.ops.sampling import Draw
 from fib_apply.ops.sizes import Case
 from tests.builders.solutions import solution
-from tests.loop.applications import sampling
+from tests.loop.applications import DRAW, MASK, sampling
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
 
-DRAW = "top_k_top_p_sampling_from_probs_v200_top_k_first_rows_top_k_seeded"
-MASK = "top_k_mask_logits_v200"
 TOP_K = """
 import torch
 

@@ -57,12 +57,11 @@ def test_no_process_outlives_the_driver(dataset_path, tmp_path, ending, status):
 def test_the_supervisor_leaves_the_gpu_to_its_children(python):
     source = """
         import sys, torch
-        from fib_apply.bench.scheduling import worker
 
         asked = []
         for name in ("is_available", "device_count", "_lazy_init"):
             setattr(torch.cuda, name, lambda name=name: asked.append(name))
-        worker.preload()
+        import fib_apply.bench.scheduling.worker
         print(asked, {"flashinfer", "triton"} & set(sys.modules))
         """
     assert python(source).stdout.split() == ["[]", "set()"]

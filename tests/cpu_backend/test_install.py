@@ -1,11 +1,4 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-import fib_apply
 
 LATE = """
 import flashinfer, torch
@@ -50,16 +43,10 @@ print(x[0].item())
 
 
 @pytest.fixture
-def run(tmp_path):
-    def run(program):
+def run(python, tmp_path):
+    def run(program):  # from a file, since Triton reads a kernel's source
         (tmp_path / "program.py").write_text(program)
-        folders = [str(Path(fib_apply.__file__).parents[1]), os.getenv("PYTHONPATH")]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-        environment.pop("TRITON_INTERPRET", None)
-        command = [sys.executable, tmp_path / "program.py"]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return result
+        return python("-u", tmp_path / "program.py", TRITON_INTERPRET=0)
 
     return run
 

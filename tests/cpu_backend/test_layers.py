@@ -1,52 +1,60 @@
+"""What the layers' stand-ins refuse. tests/adapters holds their results to float64, as `stock`."""
+
 import pytest
 import torch
 
 
-@pytest.mark.parametrize("is_neox", [True, False])
-@pytest.mark.parametrize("width", [64, 32], ids=["whole_head", "half_head"])
-def test_rope_turns_each_pair_by_its_angle(flashinfer, assert_rounded_once, is_neox, width):
-    angles = torch.rand(10, width // 2, dtype=torch.float64) * 6
-    cache = torch.cat([angles.cos(), angles.sin()], dim=1).float()
-    positions = torch.tensor([7, 0, 3])
-    fused = torch.randn(3, 4 * 64).bfloat16()
-    q, k, _ = fused.split([128, 64, 64], dim=1)
-
-    exact = fused.double().view(3, 4, 64)
-    for pair in range(width // 2):
-        a, b = (pair, pair + width // 2) if is_neox else (2 * pair, 2 * pair + 1)
-        turn = torch.exp(1j * angles[positions, pair, None])
-        turned = torch.complex(exact[:, :3, a], exact[:, :3, b]) * turn
-        exact[:, :3, a], exact[:, :3, b] = turned.real, turned.imag
-    exact = exact.flatten(1)
-
-    rotated = flashinfer.apply_rope_with_cos_sin_cache(positions, q, k, 64, cache, is_neox)
-    assert_rounded_once(torch.cat(rotated, dim=1), exact[:, :192])
-    flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, 64, cache, is_neox)
-    assert_rounded_once(fused, exact)
+def half(*shape):
+    return torch.randn(shape).half()
 
 
-@pytest.mark.parametrize("layout", ["NHD", "HND"])
-def test_append_writes_its_slots_and_no_others(flashinfer, layout):
-    entries = torch.randn(3, 2, 2, 64).half()
-    expected = torch.zeros(5, 2, 4, 2, 64).half()
-    expected[3, :, 3], expected[0, :, 0], expected[4, :, 1] = entries
-    if layout == "HND":
-        expected = expected.transpose(2, 3).contiguous()
-    cache = torch.zeros_like(expected)
-    requests, positions = torch.tensor([0, 0, 1]), torch.tensor([3, 4, 1])
-    table = torch.tensor([3, 0, 4]), torch.tensor([0, 2, 3]), torch.tensor([1, 2])
+@pytest.mark.parametrize(
+    ("x", "weight", "complaint"),
+    [
+        (torch.ones(2, 64), torch.ones(64), "dtype"),
+        (half(2, 64), torch.ones(64), "dtype"),
+        (half(2, 64), half(32), "size 64"),
+        (half(64), half(64), "2D"),
+        (half(2, 128)[:, ::2], half(64), "contiguous"),
+    ],
+)
+def test_a_norm_rejects_bad_input_before_any_write(flashinfer, x, weight, complaint):
+    residual = torch.zeros_like(x)
+    with pytest.raises(RuntimeError, match=complaint):
+        flashinfer.rmsnorm(x, weight, out=residual)
+    with pytest.raises(RuntimeError, match=complaint):
+        flashinfer.fused_add_rmsnorm(x, residual, weight)
+    assert not residual.any()
 
-    flashinfer.append_paged_kv_cache(*entries.unbind(1), requests, positions, cache, *table, layout)
-    assert torch.equal(cache, expected)
+
+def test_an_append_rejects_another_dtype(flashinfer):
+    (k, v), cache = half(2, 1, 2, 64).bfloat16(), half(1, 2, 4, 2, 64)
+    zero, indptr = torch.tensor([0]), torch.tensor([0, 1])
     with pytest.raises(RuntimeError, match="dtype"):
-        flashinfer.append_paged_kv_cache(
-            *entries.bfloat16().unbind(1), requests, positions, cache, *table, layout
-        )
+        flashinfer.append_paged_kv_cache(k, v, zero, zero, cache, zero, indptr, zero + 1)
 
 
-def test_silu_and_mul(flashinfer, assert_rounded_once):
-    x = torch.randn(2, 3, 64).bfloat16()
-    gate, up = x[..., :32].double(), x[..., 32:].double()
-    assert_rounded_once(flashinfer.silu_and_mul(x), gate / (1 + (-gate).exp()) * up)
+def test_an_activation_rejects_a_view(flashinfer):
     with pytest.raises(RuntimeError, match="contiguous"):
-        flashinfer.silu_and_mul(x[..., :32])
+        flashinfer.silu_and_mul(half(3, 64)[:, :32])
+
+
+def test_a_missing_kernel_is_named(flashinfer):
+    with pytest.raises(NotImplementedError, match="has no unheard_of"):
+        flashinfer.norm.get_norm_module().unheard_of()
+
+
+def test_autograd_does_not_see_a_kernel(flashinfer):
+    assert not flashinfer.rmsnorm(half(2, 64), torch.nn.Parameter(half(64))).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_norms_compile_into_one_graph(flashinfer):
+    def layer(x, residual, weight):
+        flashinfer.fused_add_rmsnorm(x, residual, weight)
+        return flashinfer.rmsnorm(x, weight)
+
+    eager = [half(4, 64), half(4, 64), half(64)]
+    traced = [tensor.clone() for tensor in eager]
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close([compiled(*traced), *traced], [layer(*eager), *eager])

@@ -15,6 +15,9 @@ from tests.prefill import FORMS, Batch, assert_attention
 from tests.substitution import DEVICE, normal
 
 QUICKLY = ["--num-trials", "1", "--iterations", "1", "--warmup-runs", "0"]
+# The definitions that `sampling` is traced into.
+DRAW = "top_k_top_p_sampling_from_probs_v200_top_k_first_rows_top_k_seeded"
+MASK = "top_k_mask_logits_v200"
 
 
 def layer():

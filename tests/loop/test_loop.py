@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from fib_apply import Benchmark, BenchmarkConfig, TraceSet, apply, enable_apply, enable_tracing
-from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.cli import main
+from tests.adapters.shared import always
 from tests.builders.solutions import solution
 from tests.dispatch.counting import counted
 from tests.loop import applications as apps
+from tests.loop.applications import DRAW, MASK
 from tests.records import ones, store
 from tests.substitution import DEVICE, normal, substituting
 from tests.tracing.calls import on_the_cpu_back_end
@@ -23,12 +24,8 @@ pytestmark = [
 
 APPEND, ROPE = "append_paged_kv_cache_kv1_d64_ps4_hnd", "rope_with_cos_sin_cache_h2_kv1_d64_rd32"
 LLAMA = "llama31_rope_h2_kv1_d64_theta500000.0_scale8.0"
-DRAW = "top_k_top_p_sampling_from_probs_v200_top_k_first_rows_top_k_seeded"
-MASK, GROUPED = "top_k_mask_logits_v200", "grouped_gemm_n32_k64"
-MLA_PREFILL, EXPERTS = (
-    "mla_paged_prefill_causal_h16_ckv512_kpe64_ps4",
-    "expert_layer_e3_top2_h64_i32",
-)
+MLA_PREFILL = "mla_paged_prefill_causal_h16_ckv512_kpe64_ps4"
+GROUPED, EXPERTS = "grouped_gemm_n32_k64", "expert_layer_e3_top2_h64_i32"
 # Each definition that is traced, and the shipped kernel for it.
 KERNELS = {
     "mla_paged_decode_h16_ckv512_kpe64_ps4": "mla",
@@ -131,9 +128,7 @@ def test_the_applications_calls_are_traced_and_flashinfers_inner_ones_are_not(da
     assert dataset.workloads.keys() == dataset.traces.keys() == KERNELS.keys()
     for name, traces in dataset.workloads.items():
         assert len(traces) == {EXPERTS: 2, GROUPED: 4, "merge_state_h6_d128": 2}.get(name, 1), name
-        assert [dataset.why_not_runnable(name, each.workload) for each in traces] == [None] * len(
-            traces
-        )
+        assert {dataset.why_not_runnable(name, each.workload) for each in traces} == {None}
 
 
 @on_the_cpu_back_end
@@ -233,8 +228,7 @@ def test_explain_names_the_kernel(dataset, capsys, name, phrases):
 @pytest.mark.parametrize(("application", "hits"), ATTENTION.items())
 def test_a_solution_gets_the_definitions_inputs(application, hits):
     def choose(call):
-        own = solution("reference", call.op.definition()["reference"], call.op.name)
-        return Choice(*[Candidate(own.name, own.digest, {}, own)] * 2)
+        return always(call.op.definition()["reference"], call.op.name)(call)
 
     with substituting(choose) as tally:
         application()

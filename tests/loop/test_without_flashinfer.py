@@ -7,7 +7,6 @@ import shutil
 import pytest
 import torch
 
-import fib_apply
 from fib_apply import apply, enable_apply, enable_tracing, hardware, settings
 from fib_apply.bench.scheduling import planning
 from fib_apply.bench.scheduling.selection import JobFilter
@@ -147,9 +146,9 @@ def test_caches_are_updated_in_place_whatever_the_tables_size(measured):
 )
 def test_odd_tensors_go_to_the_fallback(measured, spoil, reason):
     x, weight = NORM.inputs(Case(2), DEVICE).values()
-    before = fib_apply.stats()["declined"].get(reason, 0)
-    assert served(measured[0], NORM.name, (spoil(x), weight)) is None
-    assert fib_apply.stats()["declined"][reason] == before + 1
+    with counted() as counts:
+        assert served(measured[0], NORM.name, (spoil(x), weight)) is None
+    assert counts[reason] == 1
 
 
 def test_sizes_beyond_the_ladder_and_excluded_kernels_are_misses(measured, monkeypatch):
@@ -192,12 +191,11 @@ def test_a_check_holds_a_kernel_to_the_fallback(measured, dataset_path, monkeypa
         calls.append(out.copy_(rmsnorm(x, weight, eps)))
 
     x, weight = NORM.inputs(Case(2), DEVICE).values()
-    before = fib_apply.stats()["hits"]
-    with enable_apply():
+    with enable_apply(), counted() as counts:
         for out in torch.zeros_like(torch.stack([x, x])):
             assert norm(x, weight, out) is None
             assert not NORM.mismatches("output", out, rmsnorm(x, weight, eps)).any()
-    assert (fib_apply.stats()["hits"] - before, len(calls)) == (hits, 1 if hits else 2)
+    assert (counts.get("hits", 0), len(calls)) == (hits, 1 if hits else 2)
     assert bool([*dataset_path.rglob(f"{NORM.name}.jsonl")]) == (not hits)
 
 
@@ -263,9 +261,7 @@ def test_a_function_that_this_flashinfer_lacks_is_planned_against_the_reference(
     monkeypatch.setattr(active, "sites", others)
     monkeypatch.setattr(planning, "load_host", lambda _: None)
     wanted = ["fused_add_rmsnorm_h4096", "rmsnorm_h4096"]
-    plans = [
-        planning.plan(each, None, lambda _: None)
-        for each in JobFilter(TraceSet(), wanted, []).bundles
-    ]
-    forms = [[ticket.label.form == "reference" for ticket in plan.tickets] for plan in plans]
-    assert [set(each) for each in forms] == [{False}, {True}] and len(forms[1]) == 1
+    bundles = JobFilter(TraceSet(), wanted, []).bundles
+    present, (absent,) = (planning.plan(each, None, lambda _: None).tickets for each in bundles)
+    assert {each.label.form == "reference" for each in present} == {False}
+    assert absent.label.form == "reference"

@@ -6,14 +6,11 @@ import pytest
 import torch
 
 from fib_apply.dispatch import active
-from tests.substitution import DEVICE, assert_declined, normal, substituting
+from tests.adapters.shared import indices
+from tests.substitution import assert_declined, normal, substituting
 
 REQUESTS, POSITIONS = [0, 0, 2, 1], [3, 4, 0, 1]
 LENGTHS = [5, 2, 1]
-
-
-def indices(values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def table(page_size, spare=0):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
+from tests.attention import attend_many, workspace
 from tests.substitution import DEVICE, assert_declined, normal
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
@@ -37,8 +38,7 @@ class Sparse:
         self.q = normal(self.queries, self.heads[0], DIM)
         self.k, self.v = normal(keys, 2, self.heads[1], DIM).unbind(1)  # as of a fused projection
         pattern = (torch.cat([torch.zeros(1), chosen.sum(1).cumsum(0)]), chosen.nonzero()[:, 1])
-        workspace = torch.empty(128 << 20, dtype=torch.uint8, device=DEVICE)
-        self.wrapper = flashinfer.sparse.BlockSparseAttentionWrapper(workspace, self.backend)
+        self.wrapper = flashinfer.sparse.BlockSparseAttentionWrapper(workspace(), self.backend)
         self.wrapper.plan(
             *(each.to(DEVICE, torch.int32).contiguous() for each in pattern),
             *(self.queries, keys, *self.block, *self.heads, DIM, mask),
@@ -48,17 +48,14 @@ class Sparse:
     def run(self, **options):
         return self.wrapper.run(self.q, self.k, self.v, **options)
 
-    def assert_solved(self, out, lse=None, scale=DIM**-0.5):
-        group = self.heads[0] // self.heads[1]
-        k, v = (half.double().repeat_interleave(group, 1) for half in (self.k, self.v))
-        weights = (torch.einsum("qhd,khd->qhk", self.q.double(), k) * scale).exp()
-        weights *= self.seen[: self.queries, None].to(DEVICE)
-        exact = torch.einsum("qhk,khd->qhd", weights / weights.sum(-1, keepdim=True), v)
+    def assert_solved(self, out, lse=None, scale=None):
+        seen = self.seen[: self.queries].to(DEVICE)
+        exact, exact_lse = attend_many(self.q, self.k, self.v, scale, mask=seen)
         eps = torch.finfo(DTYPE).eps
         allowed = 2 * eps * (exact.abs() + exact.square().mean(-1, keepdim=True).sqrt())
         assert out.dtype == DTYPE and ((out - exact).abs() <= allowed).all()
         if lse is not None:
-            torch.testing.assert_close(lse.double(), weights.sum(-1).log2(), atol=eps, rtol=0)
+            torch.testing.assert_close(lse.double(), exact_lse, atol=eps, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -11,17 +11,6 @@ from tests.substitution import DEVICE, normal, substituting
 both_back_ends = pytest.mark.parametrize("tensor_cores", [False, True], ids=["plain", "tensor"])
 
 
-@pytest.fixture(params=["stock", "substituted"])
-def all_hit(request, flashinfer):
-    """Every expectation is put to flashinfer too, so that it is the contract and not our own."""
-    if request.param == "stock":
-        yield
-        return
-    with substituting() as tally:
-        yield
-    assert tally.hits and (tally.misses, tally.declined) == (0, {})
-
-
 def assert_lse(got, exact):
     assert got.dtype == torch.float32
     # flashinfer's tensor-core kernel sums probabilities that it has rounded to bf16.

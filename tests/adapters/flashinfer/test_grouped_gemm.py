@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.ops.grouped_gemm import GroupedGemm
-from tests.builders.solutions import solution
+from tests.adapters.shared import always
 from tests.ops import exact_experts as exact
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 from tests.tracing import written
 
 K, N = 72, 40
 SM90 = DEVICE == "cpu" or torch.cuda.get_device_capability()[0] == 9
+BACKEND = "sm90" if SM90 else "sm80"
 needs_sm90 = pytest.mark.skipif(not SM90, reason="needs flashinfer's sm90 back end")
 pytestmark = pytest.mark.skipif(bool(torch.version.hip), reason="the ROCm port has no GEMM")
 
@@ -66,10 +66,8 @@ def test_out_is_returned_and_keeps_the_rows_in_no_segment(wrapper, one_call):
 @pytest.mark.parametrize("given", [False, True])
 def test_a_datasets_own_solution_gets_the_definitions_inputs(wrapper, given):
     op = GroupedGemm("bfloat16", N, K, column_major=False)
-    own = solution("own", op.definition()["reference"], op.name)
-    candidate = Candidate(own.name, own.digest, {}, own)
     (x, weights), out = operands(9, 3), normal(9, N).fill_(7) if given else None
-    with substituting(lambda call: Choice(candidate, candidate)) as tally:
+    with substituting(always(op.definition()["reference"], op.name)) as tally:
         got = wrapper.run(x, weights, 2, False, out, integers(2, 5, 2, dtype=torch.int32))
     assert tally.hits == 1 and (got is out) == given
     exact.assert_rounded_once(got, exact.grouped(x, weights, (0, 2, 7)).nan_to_num(7 * given))
@@ -81,11 +79,7 @@ def test_tracing_records_the_segments_as_an_indptr(wrapper, dataset_path):
         wrapper.run(x, weights, 3, False, None, integers(4, 0, 5), None, integers(6, 2, 6))
     (workload,) = written.workloads(dataset_path)["grouped_gemm_n40_k72_row_major_indexed"]
     assert workload["axes"] == {"num_rows": 9, "batch_size": 3, "len_indptr": 4, "num_weights": 2}
-    assert workload["fib_apply"]["form"] == [
-        "segment_gemm",
-        ["seg_lens"],
-        "sm90" if SM90 else "sm80",
-    ]
+    assert workload["fib_apply"]["form"] == ["segment_gemm", ["seg_lens"], BACKEND]
     table = written.page_table(dataset_path, workload)
     assert table == {"seg_indptr": [0, 4, 4, 9], "weight_indices": [1, 0, 1]}
 

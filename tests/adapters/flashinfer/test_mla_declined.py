@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from tests.adapters.flashinfer.test_replanning import UNPLANNED, replan_mla
 from tests.latent import Problem
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -12,7 +13,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.usefixtures("flashinfer"),
 ]
-NOT_PLANNED = "the wrapper was not planned while fib_apply was on"
 on_cpu = pytest.mark.skipif(DEVICE == "cuda", reason="flashinfer's kernel would misread it")
 
 
@@ -20,15 +20,16 @@ def run(problem, plan=None, **options):
     return problem.planned(**plan or {}).run(*problem.operands, **options)
 
 
-def test_a_prefill_that_is_not_causal():
-    assert_declined(lambda: run(Problem((9,), (3,)), {"causal": False}), "a prefill is not causal")
-
-
-def test_the_lse_in_base_e():
-    assert_declined(
-        lambda: run(Problem((9,)), return_lse=True, return_lse_base_on_e=True),
-        "return_lse_base_on_e was given",
-    )
+@pytest.mark.parametrize(
+    ("reason", "queries", "options"),
+    [
+        ("a prefill is not causal", (3,), {"plan": {"causal": False}}),
+        ("return_lse_base_on_e was given", (), {"return_lse": True, "return_lse_base_on_e": True}),
+        ("out has an unexpected shape", (), {"out": normal(2, 16, 512)}),
+    ],
+)
+def test_an_unusual_argument(reason, queries, options):
+    assert_declined(lambda: run(Problem((9,), queries), **options), reason)
 
 
 @on_cpu
@@ -62,21 +63,11 @@ def test_a_subclass(flashinfer):
 def test_a_planner_that_leaves_the_length_buffers_stale(trusted_plans):
     """SGLang's works like this: it rebuilds the schedule, and writes no buffer."""
 
-    def fast_plan(wrapper, qo_indptr, kv_indptr, lengths):
-        workspaces = ("_float", "_int", "_pin_memory_int")
-        wrapper._cached_module.plan(
-            *(getattr(wrapper, f"{each}_workspace_buffer") for each in workspaces),
-            *(each.cpu() for each in (qo_indptr, kv_indptr, lengths)),
-            *(16, 512, False),
-        )
-
     def scenario():
         problem = Problem((9, 30))
         wrapper = problem.planned(problem.wrapper(graph=True))
-        wrapper.plan = functools.partial(fast_plan, wrapper)
-        problem.table[3] -= 2
-        problem.lengths = (7, 28)
-        wrapper.plan(*problem.table[:2], problem.table[3])
+        wrapper.plan = functools.partial(replan_mla, wrapper, problem)
+        wrapper.plan((7, 28))
         out = wrapper.run(*problem.operands)
         problem.assert_solved(out)
         return out
@@ -92,12 +83,12 @@ def test_a_plan_made_while_apply_was_off():
     problem.planned(wrapper)
     with substituting() as tally:
         problem.assert_solved(wrapper.run(*problem.operands))
-    assert tally.declined == {NOT_PLANNED: 1}
+    assert tally.declined == {UNPLANNED: 1}
 
 
 def test_a_run_before_any_plan():
     problem = Problem((9,))
-    assert_declined(lambda: problem.wrapper().run(*problem.operands), NOT_PLANNED)
+    assert_declined(lambda: problem.wrapper().run(*problem.operands), UNPLANNED)
 
 
 @on_cpu
@@ -117,12 +108,6 @@ def test_an_odd_operand(place, change, reason):
         return run(problem)
 
     assert_declined(scenario, reason)
-
-
-def test_an_out_of_the_wrong_shape():
-    assert_declined(
-        lambda: run(Problem((9,)), out=normal(2, 16, 512)), "out has an unexpected shape"
-    )
 
 
 @pytest.mark.parametrize(

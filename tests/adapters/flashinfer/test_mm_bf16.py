@@ -8,6 +8,7 @@ import torch
 import fib_apply
 from fib_apply.cli import main
 from fib_apply.data import TraceSet
+from tests.dispatch.counting import counted
 from tests.ops.exact_gemm import assert_product
 from tests.substitution import assert_declined, normal
 
@@ -57,13 +58,11 @@ def test_evidence_serves_the_form_that_was_traced_and_no_other(mm, dataset_path,
         mm(a, weight.T, out=out)
     assert main(["run", "--definitions", "gemm_n48_k64_bf16"]) == 0
     traces = TraceSet.from_path(dataset_path).traces["gemm_n48_k64_bf16"]
-    assert {str(each.evaluation.fib_apply["form"]) for each in traces} == {
-        str(["mm_bf16", ["out"], "cublaslt"])
-    }
+    forms = [each.evaluation.fib_apply["form"] for each in traces]
+    assert forms and all(form == ["mm_bf16", ["out"], "cublaslt"] for form in forms)
     monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")
-    before = fib_apply.stats()
-    with fib_apply.enable_apply():
+    with fib_apply.enable_apply(), counted() as counts:
         assert_product(mm(a, weight.T, out=out.fill_(torch.nan)), a, weight)
         with pytest.raises(ValueError, match="PDL"):
             mm(a, weight.T, pdl=True, out=out)
-    assert [fib_apply.stats()[name] - before[name] for name in ("hits", "misses")] == [1, 1]
+    assert counts == {"hits": 1, "misses": 1}

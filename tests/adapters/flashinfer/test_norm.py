@@ -9,6 +9,8 @@ from tests.substitution import DEVICE, assert_declined, normal, substituting
 
 WIDTH = 256
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+# Gemma's forms scale by one more than the weight.
+both_forms = pytest.mark.parametrize(("prefix", "bias"), [("", 0), ("gemma_", 1)])
 has_layernorm = pytest.mark.skipif(bool(torch.version.hip), reason="the ROCm port has no kernel")
 
 
@@ -62,9 +64,13 @@ def test_out_may_be_the_input(flashinfer, one_call, alias):
     assert_rounded_once(x, expected)
 
 
-def test_a_view_of_a_fused_projection(flashinfer, one_call):
-    x, weight = normal(5, 3 * WIDTH)[:, WIDTH : 2 * WIDTH], normal(WIDTH)
-    assert_rounded_once(flashinfer.rmsnorm(x, weight), exact(x, weight))
+@both_dtypes
+@both_forms
+def test_a_view_of_a_fused_projection(flashinfer, one_call, dtype, prefix, bias):
+    x = normal(3, 3 * 1152, dtype=dtype, scale=1e-3).chunk(3, 1)[1]
+    weight = normal(1152, dtype=dtype, scale=0.01)
+    got = getattr(flashinfer, f"{prefix}rmsnorm")(x, weight, 1e-5)
+    assert_rounded_once(got, exact(x, weight.double() + bias, 1e-5))
 
 
 def test_a_parameter_as_weight(flashinfer, one_call):
@@ -74,14 +80,15 @@ def test_a_parameter_as_weight(flashinfer, one_call):
 
 
 @both_dtypes
+@both_forms
 @pytest.mark.parametrize("strided", [False, True])
-def test_fused_add_writes_both_in_place(flashinfer, one_call, dtype, strided):
+def test_fused_add_writes_both_in_place(flashinfer, one_call, dtype, prefix, bias, strided):
     wide, weight = normal(2, 4, 2 * WIDTH, dtype=dtype, scale=0.01), normal(WIDTH, dtype=dtype)
     x, residual = wide[:, :, :WIDTH] if strided else wide[:, :, :WIDTH].clone()
     beside, total = wide[:, :, WIDTH:].clone(), x.float() + residual.float()
-    assert flashinfer.fused_add_rmsnorm(x, residual, weight, 1e-5) is None
+    assert getattr(flashinfer, f"{prefix}fused_add_rmsnorm")(x, residual, weight, 1e-5) is None
     assert residual.equal(total.to(dtype))
-    assert_rounded_once(x, exact(total, weight, 1e-5))  # of the sum before it was rounded
+    assert_rounded_once(x, exact(total, weight.double() + bias, 1e-5))  # of the unrounded sum
     assert wide[:, :, WIDTH:].equal(beside)
 
 
@@ -92,22 +99,6 @@ def test_one_shape_with_changing_strides(flashinfer):
         for x in inputs * 2:
             assert_rounded_once(flashinfer.rmsnorm(x, weight), exact(x, weight))
     assert tally.hits == 8
-
-
-@both_dtypes
-def test_gemma_scales_by_one_more_than_the_weight(flashinfer, one_call, dtype):
-    x, weight = normal(3, 1152, dtype=dtype, scale=1e-3), normal(1152, dtype=dtype, scale=0.01)
-    assert_rounded_once(
-        flashinfer.gemma_rmsnorm(x, weight, 1e-5), exact(x, weight.double() + 1, 1e-5)
-    )
-
-
-def test_gemma_fused_add(flashinfer, one_call):
-    (x, residual), weight = normal(2, 3, WIDTH), normal(WIDTH)
-    total = x.float() + residual.float()
-    assert flashinfer.gemma_fused_add_rmsnorm(x, residual, weight) is None
-    assert residual.equal(total.bfloat16())
-    assert_rounded_once(x, exact(total, weight.double() + 1))
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="the ROCm port takes matrices only")

@@ -86,7 +86,7 @@ def test_queries_with_no_prefix_to_attend(one_call, form):
 def test_causal_queries_that_outnumber_their_keys(one_call, form, backend, request):
     if (form, backend, DEVICE) == ("paged", "fa3", "cpu"):
         backend = "fa2"  # 0.5.3 first runs a kernel that the CPU back end lacks
-    if (form, backend, request.node.callspec.params["one_call"]) == ("paged", "fa3", "stock"):
+    if (form, backend, request.node.callspec.params["all_hit"]) == ("paged", "fa3", "stock"):
         pytest.skip("flashinfer's own kernel gets this wrong")
     batch = Batch(form, ((70, 3), (4, 20), (2, 0)), kv_heads=1)
     assert_attention(batch.run(backend=backend), batch.exact())

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.adapters.shared import indices
 from tests.ops import exact
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -15,10 +16,6 @@ LLAMA = {
 INDPTR, OFFSETS, POSITIONS = [0, 2, 2, 3], [1000, 7, 30], [1000, 1001, 30]
 either_way = pytest.mark.parametrize("suffix", ["", "_inplace"])
 off_rocm = pytest.mark.skipif(bool(torch.version.hip), reason="the port reads indices as int32")
-
-
-def indices(values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def turn(function, fused, call):
@@ -130,12 +127,8 @@ def test_the_same_tokens_in_another_number_of_requests(flashinfer):
 
 
 def usual(dim=64, **changed):
-    return {
-        "q": normal(3, 4, dim),
-        "k": normal(3, 2, dim),
-        "pos_ids": indices([5, 1, 2]),
-        **changed,
-    }
+    q, k = normal(3, 4, dim), normal(3, 2, dim)
+    return {"q": q, "k": k, "pos_ids": indices([5, 1, 2]), **changed}
 
 
 DECLINED = {

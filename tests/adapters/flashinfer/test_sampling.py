@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fib_apply.adapters.flashinfer.host_generator import HostGenerator
-from fib_apply.candidates.candidate import Candidate, Choice
+from fib_apply.candidates.candidate import Choice
 from fib_apply.errors import DrawFailed
-from tests.builders.solutions import solution
+from tests.adapters.shared import always
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
 ROWS, VOCABULARY = 3, 300
@@ -157,9 +157,7 @@ def test_what_is_no_generator_gets_stocks_error(flashinfer):
 
 @pytest.mark.parametrize("source", ["def run(:", "def run(probs, seed, offset): 1 / 0"])
 def test_a_failing_draw_is_raised_every_time(flashinfer, source):
-    broken = solution("broken", source, f"sampling_from_probs_v{VOCABULARY}_seeded")
-    candidate = Candidate(broken.name, broken.digest, {}, broken)
-    with substituting(lambda call: Choice(candidate, candidate)):
+    with substituting(always(source, f"sampling_from_probs_v{VOCABULARY}_seeded", "broken")):
         for _ in range(2):
             with pytest.raises(DrawFailed, match=r"solution broken failed.*FIB_APPLY_SAMPLING"):
                 flashinfer.sampling_from_probs(probs())

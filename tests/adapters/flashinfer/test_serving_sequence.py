@@ -12,6 +12,7 @@ import torch
 import fib_apply
 from fib_apply.data import TraceSet
 from tests.attention import assert_output, attend, int32, workspace
+from tests.dispatch.counting import counted
 from tests.substitution import DEVICE, normal, substituting
 
 LAYERS, HEADS, KV_HEADS, DIM, SLOTS = 2, 4, 1, 128, 1024
@@ -87,13 +88,12 @@ class Server:
 
 @pytest.mark.usefixtures("flashinfer")
 def test_decode_hits_and_follows_the_lengths():
-    before = fib_apply.stats()["adapters"]["batch_decode"]["hits"]
     with substituting() as tally, torch.inference_mode():
-        server = Server()
-        captured = fib_apply.stats()["adapters"]["batch_decode"]["hits"] - before
+        with counted("batch_decode") as captured:
+            server = Server()
         for lengths in STEPS:
             server.step(lengths)
-    assert captured == len(BATCHES) * 2 * LAYERS
+    assert captured["hits"] == len(BATCHES) * 2 * LAYERS
     assert (tally.misses, tally.declined) == (0, {})
 
 

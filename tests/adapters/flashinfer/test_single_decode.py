@@ -5,11 +5,12 @@ import torch
 
 import fib_apply
 from fib_apply.adapters.flashinfer.single_decode import OneDecode
-from fib_apply.candidates.candidate import Candidate, Choice
-from fib_apply.data import Solution, TraceSet
+from fib_apply.candidates.candidate import Candidate
+from fib_apply.data import TraceSet
 from fib_apply.dispatch.binding import binder
 from fib_apply.ops.single_decode import SingleDecode
 from fib_apply.ops.sizes import Case
+from tests.adapters.shared import always
 from tests.attention import assert_output, attend
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -75,22 +76,7 @@ def test_a_traced_definitions_reference_serves_an_e4m3fnuz_cache(flashinfer, dat
     definition, (trace,) = dataset.definitions[name], dataset.workloads[name]
     assert (definition.inputs["k"].dtype, trace.workload.axes) == ("int8", {"kv_len": 40})
 
-    solution = Solution.model_validate(
-        {
-            "name": "plain",
-            "definition": name,
-            "author": "test",
-            "spec": {
-                "language": "python",
-                "target_hardware": ["cpu"],
-                "entry_point": "main.py::run",
-                "destination_passing_style": False,
-            },
-            "sources": [{"path": "main.py", "content": definition.reference}],
-        }
-    )
-    candidate = Candidate(solution.name, solution.digest, {}, solution)
-    with substituting(lambda call: Choice(candidate, candidate)) as tally:
+    with substituting(always(definition.reference, name)) as tally:
         output, lse = flashinfer.single_decode_with_kv_cache(q, k, v, **options)
     exact, exact_lse = attend(q, k, v, 0.5 * 128**-0.5, alibi=True, v_scale=2)
     assert tally.hits == 1

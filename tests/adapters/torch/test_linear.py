@@ -11,8 +11,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import fib_apply
-from fib_apply.candidates.candidate import Candidate, Choice
-from tests.builders.solutions import solution
+from tests.adapters.shared import always
 from tests.ops.exact_gemm import assert_product
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -128,11 +127,13 @@ def test_meta_tensors_reach_no_kernel():
     assert (result.is_meta, result.shape, tally.hits) == (True, (4, N), 0)
 
 
-def test_gradients_are_torchs_own():
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.bfloat16, False), (torch.float32, True)])
+def test_gradients_are_torchs_own(dtype, autocast):
     def train():
-        module, x = layer(), normal(3, K).requires_grad_()
-        result = module(x)
-        result.square().sum().backward()
+        module, x = layer(dtype), normal(3, K, dtype=dtype).requires_grad_(not autocast)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            result = module(x)
+        result.float().square().sum().backward()
         return result, x.grad, module.weight.grad, module.bias.grad
 
     assert_declined(train, "gradients are needed")
@@ -164,17 +165,6 @@ def test_autocast_chooses_the_dtype_first():
     assert counts(tally) == (2, 0, {})
     assert_product(results[0], x.half(), module.weight.half(), module.bias.half())
     assert_product(results[1], x.bfloat16().half(), module.weight.bfloat16().half())
-
-
-def test_training_under_autocast_is_torchs_own():
-    def train():
-        module = layer(torch.float32)
-        with torch.autocast(DEVICE, torch.bfloat16):
-            result = module(normal(3, K, dtype=torch.float32))
-        result.float().square().sum().backward()
-        return result, module.weight.grad
-
-    assert_declined(train, "gradients are needed")
 
 
 def compiled_operations(function, x, **options):
@@ -273,11 +263,9 @@ def test_a_dispatch_mode_sees_the_product_even_after_a_hit():
 
 def test_a_solution_may_call_linear_itself():
     source = "import torch\ndef run(A, B):\n    return 2 * torch.nn.functional.linear(A, B)\n"
-    own = solution("doubles", source)
-    candidate = Candidate(own.name, own.digest, {}, own)
     x, weight = normal(2, 3, K), normal(N, K)
     expected = 2 * F.linear(x, weight)
-    with substituting(lambda _: Choice(candidate, candidate)) as tally:
+    with substituting(always(source, f"gemm_n{N}_k{K}")) as tally:
         assert F.linear(x, weight).equal(expected)
     assert counts(tally) == (1, 0, {"called from inside a solution": 1})
 
