@@ -1,8 +1,13 @@
 import pytest
 
 LATE = """
-import flashinfer, torch
+import flashinfer, torch, triton, triton.language as tl
 from fib_apply import cpu_backend
+
+@triton.jit
+def spread(x):
+    values = tl.load(x + tl.arange(0, 4))
+    tl.store(x, tl.max(values, 0) - values.min(0) + tl.sum(values + tl.zeros([4], tl.float32)))
 
 def public():
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper
@@ -16,6 +21,9 @@ cpu_backend.install()
 assert flashinfer.norm.get_norm_module is getter
 assert public() == before
 print(flashinfer.rmsnorm(torch.full([1, 8], 4.0).half(), torch.ones(8).half()).sum().item())
+x = torch.tensor([1.0, 2.0, 3.0, 4.0])
+spread[(1,)](x)
+print(x[0].item())
 """
 
 EARLY = """
@@ -24,21 +32,6 @@ from fib_apply import cpu_backend
 
 cpu_backend.install()
 print(cpu_backend.installed(), sys.modules.keys() & {"torch", "triton", "flashinfer"})
-"""
-
-TRITON_FIRST = """
-import torch, triton, triton.language as tl
-from fib_apply import cpu_backend
-
-@triton.jit
-def spread(x):
-    values = tl.load(x + tl.arange(0, 4))
-    tl.store(x, tl.max(values, 0) - values.min(0) + tl.sum(values + tl.zeros([4], tl.float32)))
-
-cpu_backend.install()
-x = torch.tensor([1.0, 2.0, 3.0, 4.0])
-spread[(1,)](x)
-print(x[0].item())
 """
 
 
@@ -56,13 +49,8 @@ def test_an_early_install_imports_nothing_heavy(run):
 
 
 @pytest.mark.slow
-def test_a_late_install_leaves_public_functions_and_torch_alone(run):
-    assert run(LATE).stdout == "8.0\n"
-
-
-@pytest.mark.slow
-def test_kernels_defined_before_the_install_are_interpreted(run):
-    assert run(TRITON_FIRST).stdout == "13.0\n"
+def test_a_late_install_leaves_public_functions_alone_and_interprets_earlier_kernels(run):
+    assert run(LATE).stdout == "8.0\n13.0\n"
 
 
 def test_a_package_that_does_not_fit_still_imports(run, tmp_path):

@@ -5,9 +5,12 @@ import functools
 import pytest
 import torch
 
-from tests.attention import Problem, assert_output, int32
+from tests import attention
+from tests.attention import assert_output, int32
 from tests.substitution import DEVICE, normal, substituting
 
+# One KV head is half the programs to interpret, for the tests that are not about heads.
+Problem = functools.partial(attention.Problem, heads=4, kv_heads=1)
 both_back_ends = pytest.mark.parametrize("tensor_cores", [False, True], ids=["plain", "tensor"])
 
 
@@ -22,7 +25,7 @@ def assert_lse(got, exact):
 @pytest.mark.parametrize("page", [1, 5, 16])
 @pytest.mark.parametrize("stacked", [False, True], ids=["pair", "stacked"])
 def test_caches(all_hit, tensor_cores, layout, page, stacked):
-    problem = Problem((33, 1, 16), page=page, layout=layout)
+    problem = Problem((33, 16), kv_heads=2, page=page, layout=layout)
     wrapper = problem.planned(problem.wrapper(use_tensor_cores=tensor_cores))
     cache = torch.stack(problem.cache, 1) if stacked else problem.cache
     assert_output(wrapper.run(problem.q, cache), problem.exact()[0])
@@ -31,28 +34,20 @@ def test_caches(all_hit, tensor_cores, layout, page, stacked):
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize("stacked", [False, True], ids=["pair", "stacked"])
 def test_a_cache_without_its_page_axis(all_hit, layout, stacked):
-    problem = Problem(layout=layout)
+    problem = Problem((37, 1), kv_heads=2, layout=layout)
     halves = (problem.k.squeeze(1), problem.v.squeeze(1))
     cache = torch.stack(halves, 1) if stacked else halves
     assert_output(problem.planned().run(problem.q, cache), problem.exact()[0])
 
 
 @pytest.mark.parametrize(
-    "shape",
-    [
-        {"dtype": torch.float16},
-        {"dim": 64},
-        {"dim": 256},
-        {"heads": 2},
-        {"heads": 8, "kv_heads": 1},
-        {"heads": 7, "kv_heads": 1, "tensor_cores": True},
-        {"heads": 40, "kv_heads": 2, "tensor_cores": True},
-    ],
-    ids=str,
+    ("heads", "kv_heads", "tensor_cores"),
+    [(2, 2, False), (8, 1, False), (7, 1, True), (40, 2, True)],
 )
-def test_dtypes_head_sizes_and_groups(all_hit, shape):
-    problem = Problem(**{name: value for name, value in shape.items() if name != "tensor_cores"})
-    wrapper = problem.planned(problem.wrapper(use_tensor_cores="tensor_cores" in shape))
+def test_groups(all_hit, heads, kv_heads, tensor_cores):
+    """Dtypes and head sizes are drawn in test_decode_draws.py."""
+    problem = Problem(heads=heads, kv_heads=kv_heads)
+    wrapper = problem.planned(problem.wrapper(use_tensor_cores=tensor_cores))
     assert_output(wrapper.run(problem.q, problem.cache), problem.exact()[0])
 
 
