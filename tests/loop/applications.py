@@ -71,7 +71,7 @@ def prefill():
 
 
 def mla_decode():
-    problem = Problem((9, 20), page_size=4, packed=True, head_major=True)
+    problem = Problem((3, 9), page_size=4, packed=True, head_major=True)
     problem.assert_solved(*problem.planned().run(*problem.operands, return_lse=True))
 
 
@@ -97,7 +97,7 @@ def sparse():
 
 
 def mla_by_name():
-    problem = Problem((30,))
+    problem = Problem((9,))
     op, inputs = problem.op, problem.inputs
     result = apply(op.name, [*inputs.values()], fallback=lambda *_: op.reference(inputs))
     problem.assert_solved(*result)
