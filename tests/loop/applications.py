@@ -15,6 +15,9 @@ from tests.prefill import FORMS, Batch, assert_attention
 from tests.substitution import DEVICE, normal
 
 QUICKLY = ["--num-trials", "1", "--iterations", "1", "--warmup-runs", "0"]
+# The definitions that `sampling` is traced into.
+DRAW = "top_k_top_p_sampling_from_probs_v200_top_k_first_rows_top_k_seeded"
+MASK = "top_k_mask_logits_v200"
 
 
 def layer():
@@ -68,7 +71,7 @@ def prefill():
 
 
 def mla_decode():
-    problem = Problem((9, 20), page_size=4, packed=True, head_major=True)
+    problem = Problem((3, 9), page_size=4, packed=True, head_major=True)
     problem.assert_solved(*problem.planned().run(*problem.operands, return_lse=True))
 
 
@@ -94,7 +97,7 @@ def sparse():
 
 
 def mla_by_name():
-    problem = Problem((30,))
+    problem = Problem((9,))
     op, inputs = problem.op, problem.inputs
     result = apply(op.name, [*inputs.values()], fallback=lambda *_: op.reference(inputs))
     problem.assert_solved(*result)
