@@ -118,7 +118,9 @@ def test_a_failing_solution_is_switched_off(flashinfer, dataset, caplog, failing
     dataset.measure("bad", 2, 8)
     inputs = [norm_inputs(rows) for rows in (2, 2, 3)]
     with fib_apply.enable_apply(), counted() as calls:
-        results = [flashinfer.rmsnorm(*each) for each in inputs]
+        results = [flashinfer.rmsnorm(*inputs[0])]
+        fib_apply.wait_for_builds()  # a thread imports it
+        results += [flashinfer.rmsnorm(*each) for each in inputs[1:]]
     for result, each in zip(results, inputs, strict=True):
         assert result.equal(flashinfer.rmsnorm(*each))
     (message,) = caplog.messages
