@@ -53,6 +53,9 @@ def assemble(folder, tree):
     version = "__version__ = '0+source'\n"
     (package / "_version.py").write_text(version)
     (package / "__config__.py").write_text(version + "show = get_info = lambda key=None: False\n")
+    # The port finds aiter's stand-in, and asks for its version.
+    (installed := folder / "amd_aiter-0.1.0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: amd-aiter\nVersion: 0.1.0\n")
 
 
 def _link(folder, source, root_text):
