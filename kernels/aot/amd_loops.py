@@ -44,6 +44,11 @@ def main_loop(assembly: str) -> Loop | None:
     return max(loops, key=lambda x: (x.mfma, x.instructions * (-1 if x.mfma else 1)), default=None)
 
 
+def whole(assembly: str) -> Loop:
+    """For a binary without a loop."""
+    return _counted(_INSTRUCTION.findall(assembly), 0)
+
+
 def _counted(body: list[str], lane_loops: int) -> Loop:
     kinds = (("s_cbranch", "s_branch"), "s_barrier", "s_waitcnt", "v_mfma")
     branches, barriers, waits, mfma = (sum(x.startswith(kind) for x in body) for kind in kinds)

@@ -16,7 +16,7 @@ from fib_apply.errors import Declined
 from fib_apply.hardware import Gpu
 from fib_apply.kernels import amd
 from fib_apply.kernels.attention import attention_tiles as tiles
-from fib_apply.kernels.attention import mla_merge
+from fib_apply.kernels.attention import clamped_loop, mla_merge
 from fib_apply.kernels.attention import mla_pieces as pieces
 from fib_apply.kernels.attention.mla_merge import (
     BLIND,
@@ -56,8 +56,9 @@ def _by_row(values, SLICES: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _load(rows, live, DIM: tl.constexpr, SLICES: tl.constexpr):  # type: ignore[no-untyped-def]
-    """[rows, DIM], or [SLICES, rows, DIM / SLICES]."""
-    return tl.load(rows[:, None] + _columns(DIM, SLICES), _by_row(live, SLICES), 0.0)
+    """[rows, DIM], or [SLICES, rows, DIM / SLICES]. `live` is None for all rows."""
+    at = rows[:, None] + _columns(DIM, SLICES)
+    return tl.load(at) if live is None else tl.load(at, _by_row(live, SLICES), 0.0)
 
 
 @triton.jit
@@ -135,6 +136,7 @@ def _attend(  # type: ignore[no-untyped-def]
     TOKENS: tl.constexpr,
     SLICES: tl.constexpr,
     STRIPS: tl.constexpr,
+    CLAMPED: tl.constexpr,
     EARLY: tl.constexpr,
     LANES: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
@@ -155,7 +157,8 @@ def _attend(  # type: ignore[no-untyped-def]
     first_query, queries, keys = pieces.extent(
         qo_indptr, kv_indptr, lengths, request, request < batch, PAGE, RAGGED, LAST_PAGE
     )
-    indices += tl.load(kv_indptr + request)
+    table, first_page = indices, tl.load(kv_indptr + request)
+    indices += first_page
     q_pe, kpe = q_pe + PE_OFFSET, kpe + KPE_OFFSET
     splits = pieces.splits_of(tl.cdiv(keys, TOKENS), share, max_splits)
     split = piece % splits
@@ -181,7 +184,12 @@ def _attend(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_wait()
     if PDL == 2:
         tl.extra.cuda.gdc_launch_dependents()
-    pages = tiles.pages_at(indices, start + tl.arange(0, TOKENS), end, PAGE)
+    if CLAMPED:  # a position past the end reads the last token again
+        last = tl.maximum(end - 1, 0)
+        pages = tiles.pages_at(indices, tl.minimum(start + tl.arange(0, TOKENS), last), end, PAGE)
+        last = last.to(tl.uint32)
+    else:
+        pages = tiles.pages_at(indices, start + tl.arange(0, TOKENS), end, PAGE)
     nope_at = rows_of(q_nope, rows, nope_stride, nope_head_stride, HEADS)
     pe_at = rows_of(q_pe, rows, pe_stride, pe_head_stride, HEADS)
     nope, pe = _load_strips(nope_at, live, STRIPS, SLICES), _load(pe_at, live, KPE, SLICES)
@@ -193,12 +201,17 @@ def _attend(  # type: ignore[no-untyped-def]
         output += (tl.zeros(nope[n].shape, tl.float32),)
     for tile in range(start, end, TOKENS):
         position = tile + tl.arange(0, TOKENS)
-        latent_at = ckv + tiles.rows_at(pages, position, PAGE, CKV_PAGE, CKV_TOKEN)
-        rotary_at = kpe + tiles.rows_at(pages, position, PAGE, KPE_PAGE, KPE_TOKEN)
+        token = tl.minimum(position.to(tl.uint32), last) if CLAMPED else position
+        latent_at = ckv + tiles.rows_at(pages, token, PAGE, CKV_PAGE, CKV_TOKEN)
+        rotary_at = kpe + tiles.rows_at(pages, token, PAGE, KPE_PAGE, KPE_TOKEN)
         # Fetched a tile ahead, so that every pipeline stage holds keys.
-        pages = tiles.pages_at(indices, position + TOKENS, end, PAGE)
-        latent = _load_strips(latent_at, position < end, STRIPS, SLICES)
-        scores = _score(pe, _load(rotary_at, position < end, KPE, SLICES), SLICES) * scale
+        if CLAMPED:
+            pages = clamped_loop.pages_at(table, first_page, token + TOKENS, last, PAGE)
+        else:
+            pages = tiles.pages_at(indices, position + TOKENS, end, PAGE)
+        inside = None if CLAMPED else position < end
+        latent = _load_strips(latent_at, inside, STRIPS, SLICES)
+        scores = _score(pe, _load(rotary_at, inside, KPE, SLICES), SLICES) * scale
         for n in tl.static_range(STRIPS):  # scaled apart, or the compiler would chain them
             scores += _score(nope[n], latent[n], SLICES) * scale
         if SLICES:
@@ -293,6 +306,7 @@ def launches(
         "TOKENS": config["tokens"],
         "SLICES": config.get("slices", 0),
         "STRIPS": config.get("strips", 1),
+        "CLAMPED": config.get("clamped", 0),
         "EARLY": config.get("early", 0),
         "LANES": lanes,
         "MERGE_ROWS": 16,
