@@ -8,8 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from fib_apply.torch_internals import extension
-
 CPU_INDEX = -1  # what Tensor.get_device() says of a CPU tensor
 ALIGNMENT = 16  # bytes: Triton builds another binary for an address that is not a multiple
 BUFFER_LIMIT = 2**31 - 1  # bytes: on AMD, also for storage past this size
@@ -59,6 +57,8 @@ def runtime_function(name: str) -> Callable[..., int]:
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
+    from fib_apply.torch_internals import extension
+
     return ctypes.CDLL(extension.__file__)  # whose symbols include those of torch's own runtime
 
 

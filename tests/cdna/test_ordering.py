@@ -31,8 +31,11 @@ def counting_binary(device, stem):
     pytest.fail("no binary counts its programs")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stem", COUNTING)
+def tiered(stem):
+    return pytest.param(stem, marks=pytest.mark.slow if stem == "gemm" else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("stem", [*map(tiered, COUNTING)])
 def test_stores_are_awaited_before_the_barrier(device, stem):
     for events in before_each_release(counting_binary(device, stem).assembly):
         assert re.search("wait.*barrier", events), events

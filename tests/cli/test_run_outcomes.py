@@ -42,8 +42,11 @@ def test_a_run_fails_until_a_missing_module_is_there(flashinfer, tmp_path, monke
         f"{GEMM.name}.wrong": ["RUNTIME_ERROR"],
     }
     monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")
-    with fib_apply.enable_apply(dataset.root), counted() as calls:
+    with fib_apply.enable_apply(dataset.root):
         flashinfer.rmsnorm(*norm_inputs(2), eps=1e-6)
+        fib_apply.wait_for_builds()  # a thread imports it
+        with counted() as calls:
+            flashinfer.rmsnorm(*norm_inputs(2), eps=1e-6)
     assert calls == {"hits": 1}
 
 

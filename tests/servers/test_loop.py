@@ -71,9 +71,9 @@ def test_the_whole_loop(python, dataset_path, monkeypatch):
     monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")  # an interpreted kernel wins nowhere
     with counted() as tally, enable_apply():
         application()
-    assert tally == {"hits": 5}
+    assert tally == {"hits": 6}
 
     monkeypatch.setattr("vllm.__version__", "99.0")
     with counted() as tally, enable_apply():
         application()
-    assert tally == {"hits": 2, "misses": 3}
+    assert tally == {"hits": 3, "misses": 3}
