@@ -92,11 +92,14 @@ APP = """
 import json, torch, flashinfer, fib_apply
 
 x, weight = torch.randn(2, 128).bfloat16(), torch.randn(128).bfloat16()
-for _ in range(5):  # the first two may start its import and its build, and go to flashinfer
+for _ in range(2):  # these may start its import and its build, and go to flashinfer
+    flashinfer.rmsnorm(x, weight)
+    fib_apply.wait_for_builds()
+before = fib_apply.stats()["hits"]
+for _ in range(3):
     result = flashinfer.rmsnorm(x, weight)
     torch.testing.assert_close(result, torch.rms_norm(x.float(), [128], weight.float()).bfloat16())
-    fib_apply.wait_for_builds()
-print(json.dumps(fib_apply.stats()))
+print(json.dumps({"hits": fib_apply.stats()["hits"] - before}))
 """
 
 
@@ -146,7 +149,7 @@ def test_a_right_solution_serves_flashinfer_and_a_wrong_one_is_refused(
     assert verdicts == {"mine": {"PASSED"}, "wrong": {"INCORRECT_NUMERICAL"}}
     command = ["exec", "--cpu", "--", sys.executable, "-c", APP]
     served = python("-m", "fib_apply", *command, FIB_ENABLE_APPLY=1, FIB_MIN_SPEEDUP=0)
-    assert json.loads(served.stdout.splitlines()[-1])["hits"] >= 3
+    assert json.loads(served.stdout.splitlines()[-1])["hits"] == 3
 
 
 @pytest.mark.exhaustive
