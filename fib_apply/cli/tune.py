@@ -1,8 +1,8 @@
 """Trace a program, measure kernels on its calls, and say what they would save.
 
 COMMAND runs as under `fib-apply exec` until it ends, Ctrl-C or --seconds. With --model, the calls
-are derived from a Hugging Face config.json instead. The evidence is added to the dataset, and the
-last line is the command that uses it.
+are derived from a Hugging Face config.json or a GGUF file instead. The evidence is added to the
+dataset, and the last line is the command that uses it.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from fib_apply import settings
 from fib_apply.cli import _datasets
 from fib_apply.cli import exec as exec_command
 from fib_apply.errors import UserError
+from fib_apply.tuning.servers import SERVERS
 
 EXAMPLE = "fib-apply tune --seconds 300 -- python app.py"
 # These change what apply chooses, so the estimate holds only with them.
@@ -33,14 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     exec_command.add_arguments(parser)
     parser.usage = (
         "%(prog)s [-h] [--local PATH] [--cpu] [--seconds N] -- COMMAND [ARGUMENT ...]\n"
-        "       %(prog)s [-h] [--local PATH] [--cpu] --model CONFIG [--tp N] [--page-size N]"
+        "       %(prog)s [-h] [--local PATH] [--cpu] --model CONFIG [--server NAME]\n"
+        "                      [--tp N] [--page-size N]"
     )
     add = parser.add_argument
     _datasets.add_local(parser)
     add("--seconds", metavar="N", type=float, help="stop COMMAND after this long")
-    add("--model", metavar="CONFIG", help="a config.json or its folder; no weights are needed")
+    add("--model", metavar="CONFIG", help="a config.json, its folder, or a GGUF file")
+    add("--server", metavar="NAME", choices=SERVERS, help=f"call as one of: {', '.join(SERVERS)}")
     add("--tp", metavar="N", type=int, help="the model's tensor-parallel ranks (1)")
-    add("--page-size", metavar="N", type=int, help="tokens in a page of its KV cache (1)")
+    add("--page-size", metavar="N", type=int, help="tokens in a KV page (the server's own)")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -90,16 +93,18 @@ def _check(options: argparse.Namespace, command: list[str]) -> None:
             raise UserError(f"{flag} needs {'--model' if command else 'a command'}")
         if value is not None and not 0 < value < math.inf:
             raise UserError(f"{flag} must be a positive number")
+    if command and options.server:
+        raise UserError("--server needs --model")
     if command and not shutil.which(command[0]):
         raise UserError(f"cannot run {command[0]}: there is no such program")
 
 
 def _model_command(options: argparse.Namespace) -> list[str]:
-    from fib_apply.tuning.model import read_layer
+    from fib_apply.tuning.model import read_model
 
-    layer = read_layer(options.model, options.tp or 1).model_dump_json()
-    page_size = str(options.page_size or 1)
-    return [sys.executable, "-m", "fib_apply.tuning.model_calls", layer, page_size]
+    model = read_model(options.model, options.tp or 1).model_dump_json()
+    choices = [options.server or "flashinfer", str(options.page_size or 0)]
+    return [sys.executable, "-m", "fib_apply.tuning.model_calls", model, *choices]
 
 
 def _switch(root: Path, arguments: list[str]) -> str:

@@ -98,6 +98,8 @@ MISTAKES = {
     "tune --tp 2 -- true": "--tp needs --model",
     "tune --model config.json --seconds 1": "--seconds needs a command",
     "tune --model config.json --page-size 0": "--page-size must be a positive number",
+    "tune --server vllm -- true": "--server needs --model",
+    "tune --model config.json --server tgi": "invalid choice",
     "tune --model absent.json": "absent.json is missing",
     "tune -- true": "the command ended before any call",
     "tune -- false": "status 1 before any call",
