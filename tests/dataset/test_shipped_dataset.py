@@ -30,7 +30,7 @@ def test_its_definitions_are_those_that_tracing_writes(shipped):
 
 
 def test_its_evidence_is_of_the_kernels_as_they_are(shipped):
-    """After editing a kernel, measure again: docs/performance.md says how."""
+    """After editing a kernel, measure again: docs/architecture.md says how."""
     for traces in shipped.traces.values():
         for trace in traces:
             kernel, evidence = kernels()[trace.solution], trace.evaluation.fib_apply

@@ -66,7 +66,7 @@ def test_tuning_a_server_and_the_line_that_switches_it_on(shell):
     output = shell.run(example("docs/servers.md", "my_server"), **HOWEVER_SLOW)
     assert hits(output) == [0] and "Expected saving" in output
     assert hits(shell.run(output.splitlines()[-1])) == [1]
-    shell.run(example("docs/report.md", "--output report.html"))
+    shell.run(example("docs/benchmark.md", "--output report.html"))
     assert '<table id="time">' in (shell.folder / "report.html").read_text(encoding="utf-8")
 
 
@@ -173,5 +173,5 @@ def test_adding_an_op_or_a_host(shell, page, measured):
 def test_the_screenshot_can_be_made_again(shell):
     (shell.folder / "dataset").symlink_to(CHECKOUT / "dataset")
     (shell.folder / "docs").mkdir()
-    shell.run(example("docs/report.md", "screenshot"))
+    shell.run(example("docs/architecture.md", "screenshot"))
     assert (shell.folder / "docs" / "report.png").read_bytes().startswith(b"\x89PNG")

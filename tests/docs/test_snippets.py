@@ -33,20 +33,18 @@ def run(tmp_path, monkeypatch):
 
 @on_the_cpu_back_end
 def test_the_cpu_back_end(run):
-    rows = run("exec", "cpu_backend.install()")["x"].float()
+    rows = run("usage", "cpu_backend.install()")["x"].float()
     assert rows.square().mean(-1).tolist() == pytest.approx([1] * 4, rel=0.01)
 
 
 def test_a_call_by_name(run):
-    rows = run("by-name", "def norm(")["y"].float()
+    rows = run("apply", "def norm(")["y"].float()
     assert rows.square().mean(-1).tolist() == pytest.approx([1] * 3, rel=0.01)
 
 
 def test_both_styles_of_apply(run):
     a, b, filled = torch.ones(2, 4, device=DEVICE), torch.ones(3, 4, device=DEVICE), []
-    names = run(
-        "flashinfer-bench", "my_gemm_into", A=a, B=b, my_gemm_into=lambda *x: filled.append(x)
-    )
+    names = run("apply", "my_gemm_into", A=a, B=b, my_gemm_into=lambda *x: filled.append(x))
     assert names["C"].tolist() == [[4] * 3] * 2 and filled[0][2] is names["C"]
 
 

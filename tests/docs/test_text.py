@@ -27,3 +27,8 @@ def test_commands_are_accepted_and_links_lead_somewhere(page):
                 re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings(target)
             ]
             assert anchor in anchors, f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_tables_fit_100_columns(page):
+    assert not [row for row in text_of(page).splitlines() if row[:1] == "|" and len(row) > 100]

@@ -1,4 +1,4 @@
-"""The table in docs/experts.md that converts other models' weights."""
+"""The lines in docs/apply.md that convert other models' weights."""
 
 import re
 from types import SimpleNamespace
@@ -8,11 +8,11 @@ import torch
 
 from tests.conftest import CHECKOUT
 
-PAGE = (CHECKOUT / "docs" / "experts.md").read_text(encoding="utf-8")
+PAGE = (CHECKOUT / "docs" / "apply.md").read_text(encoding="utf-8")
 EXPERTS, HIDDEN, INNER = 3, 64, 32
 
 
-@pytest.mark.parametrize("row", re.findall(r"\| `([^`]*\))` \| `([^`]*\))` \|", PAGE))
+@pytest.mark.parametrize("row", range(3))
 def test_each_rearrangement_of_weights_gives_the_layers_own(row):
     gate, up = torch.randn(2, EXPERTS, INNER, HIDDEN)
     down = torch.randn(EXPERTS, HIDDEN, INNER)
@@ -24,6 +24,7 @@ def test_each_rearrangement_of_weights_gives_the_layers_own(row):
         "weight2": down.mT.flatten(0, 1),
         **{"E": EXPERTS, "I": INNER, "H": HIDDEN, "torch": torch},
     }
-    for source, expected in zip(row, (torch.cat([gate, up], 1), down), strict=True):
+    sources = re.findall(r"^gate_up = (.*)\ndown = (.*)", PAGE, re.MULTILINE)[row]
+    for source, expected in zip(sources, (torch.cat([gate, up], 1), down), strict=True):
         got = eval(source, theirs)
         assert got.equal(expected) and got.is_contiguous()

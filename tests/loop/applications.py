@@ -105,9 +105,9 @@ def mla_by_name():
 
 @functools.cache
 def expert_model():
-    """The one in docs/experts.md."""
-    scope, page = {}, (CHECKOUT / "docs" / "experts.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
+    """The one in docs/apply.md."""
+    scope, page = {}, (CHECKOUT / "docs" / "apply.md").read_text(encoding="utf-8")
+    exec(re.search(r"## The expert layer.*?```python\n(.*?)```", page, re.DOTALL)[1], scope)
     torch.manual_seed(0)
     router = torch.nn.Linear(64, 3, device=DEVICE, dtype=torch.bfloat16)
     gate_up, down = normal(3, 64, 64, scale=64**-0.5), normal(3, 64, 32, scale=32**-0.5)
