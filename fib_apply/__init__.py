@@ -98,4 +98,8 @@ for _toggle, _enable in ((settings.APPLY, enable_apply), (settings.TRACING, enab
     if settings.toggle(_toggle):
         _enable()
         usage.watch()
+if settings.toggle(settings.AUTOTUNE):
+    from fib_apply import autotune as _autotune
+
+    _autotune.enable()
 install()

@@ -36,10 +36,14 @@ class _InStep(Future[None]):
 _in_step = functools.cache(_InStep)
 
 
-def several() -> bool:
+def count() -> int:
     joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     size = torch.distributed.get_world_size() if joined else os.environ.get("WORLD_SIZE", "1")
-    return str(size) not in ("", "0", "1")
+    return int(size) if str(size).isdecimal() else 1
+
+
+def several() -> bool:
+    return count() > 1
 
 
 def in_step(build: Future[None]) -> Future[None]:

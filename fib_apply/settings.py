@@ -11,6 +11,7 @@ from fib_apply.log import warn_once
 
 APPLY = "FIB_ENABLE_APPLY"
 TRACING = "FIB_ENABLE_TRACING"
+AUTOTUNE, AUTOTUNE_SECONDS = "FIB_AUTOTUNE", "FIB_AUTOTUNE_SECONDS"
 SAMPLING = "FIB_APPLY_SAMPLING"
 PATCH_TORCH = "FIB_PATCH_TORCH"
 TRUST_PLAN = "FIB_TRUST_PLAN"
@@ -22,12 +23,22 @@ METRICS = "FIB_METRICS"
 DATASET_PATH, CACHE_PATH = "FIB_DATASET_PATH", "FIB_CACHE_PATH"
 WORKLOADS, BLOB_MIB = "FIB_MAX_WORKLOADS", "FIB_MAX_BLOB_MIB"
 DEFAULT_MIN_SPEEDUP = 1.02
+DEFAULT_AUTOTUNE_SECONDS = 120
 EXIT_SECONDS = 2.0  # for the dataset's lock. What is not written by then stays in its journal
 JOURNAL_PREFIX = "fib-apply-journal-"  # then the parent's process id
 # flashinfer-bench's four are among these.
 VARIABLES = (
     *(APPLY, TRACING, SAMPLING, PATCH_TORCH, INCLUDE, EXCLUDE, MIN_SPEEDUP, LOG_LEVEL, VERIFY),
-    *(DATASET_PATH, CACHE_PATH, WORKLOADS, BLOB_MIB, TRUST_PLAN, METRICS),
+    *(
+        DATASET_PATH,
+        CACHE_PATH,
+        WORKLOADS,
+        BLOB_MIB,
+        TRUST_PLAN,
+        METRICS,
+        AUTOTUNE,
+        AUTOTUNE_SECONDS,
+    ),
 )
 _NAMED = "_FIB_UNKNOWN_VARIABLES"  # so that descendants do not repeat a warning
 SHIPPED_DATASET = Path(__file__).parent / "dataset"
@@ -88,17 +99,23 @@ def journals() -> list[Path]:
 
 
 def min_speedup() -> float:
-    text = os.environ.get(MIN_SPEEDUP, "").strip()
+    return _number(MIN_SPEEDUP, DEFAULT_MIN_SPEEDUP, "a ratio such as 1.05")
+
+
+def autotune_seconds() -> float:
+    return _number(AUTOTUNE_SECONDS, DEFAULT_AUTOTUNE_SECONDS, "a number of seconds")
+
+
+def _number(name: str, default: float, kind: str) -> float:
+    text = os.environ.get(name, "").strip()
     try:
-        value = float(text or DEFAULT_MIN_SPEEDUP)
+        value = float(text or default)
     except ValueError:
         value = math.nan
     if value >= 0:
         return value
-    warn_once(
-        f"{MIN_SPEEDUP}={text!r} is not a ratio such as 1.05, so {DEFAULT_MIN_SPEEDUP} is used."
-    )
-    return DEFAULT_MIN_SPEEDUP
+    warn_once(f"{name}={text!r} is not {kind}, so {default} is used.")
+    return default
 
 
 def verify_period() -> int:

@@ -98,3 +98,13 @@ current_function_mode = _find("overrides._get_current_function_mode", Feature.SO
 CustomOpDef = _find("_library.custom_ops.CustomOpDef", Feature.CUSTOM_OPS)
 on_gpu_start = _find_for_gpu("cuda._lazy_call", Feature.EARLY_BUILDS)
 gpu_sleep = _find_for_gpu("cuda._sleep", Feature.BENCHMARK_DELAY)
+
+
+def collective_timeout() -> float | None:
+    """The shortest of any process group's, in seconds. None if this torch does not tell."""
+    try:
+        groups: Any = torch.distributed.distributed_c10d._world.pg_map
+        backends = [each._get_backend(kind) for each in groups for kind in each._device_types]
+        return float(min(each.options._timeout.total_seconds() for each in backends))
+    except (AttributeError, RuntimeError, ValueError):
+        return None

@@ -12,6 +12,7 @@ LAYERS = [
     "cli",
     "__init__",
     "demo tuning",
+    "autotune",
     "report",
     "bench",
     "api patching cpu_backend compile agents ray_env",

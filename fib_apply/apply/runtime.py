@@ -58,6 +58,16 @@ class ApplyRuntime(Switch):
         """For the adapters."""
         return self._table.choose(call)
 
+    def lacks(self, call: Call) -> bool:
+        return self._table.lacks(call)
+
+    def reload(self) -> None:
+        """Choose afresh, by the evidence that the dataset holds now."""
+        for name in ("_reader", "_table", "safeguards"):
+            self.__dict__.pop(name, None)
+        self._dispatchers.clear()
+        active.refresh()
+
     @functools.cached_property
     def safeguards(self) -> Safeguards | None:
         from fib_apply.dispatch.building import Builder

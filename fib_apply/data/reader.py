@@ -103,10 +103,12 @@ class NamedRecords(Generic[NamedT]):
         return self._parsed[path][1]
 
 
-def read_traces(root: Path, problems: list[Problem]) -> Iterator[tuple[str, Path, int, Trace]]:
+def read_traces(
+    root: Path, problems: list[Problem], folders: Iterable[str] = TRACE_FOLDERS
+) -> Iterator[tuple[str, Path, int, Trace]]:
     """Each line of a dataset, with its top folder, its file and its number."""
     known_inputs: dict[bytes, InputSpec] = {}
-    for folder in TRACE_FOLDERS:
+    for folder in folders:
         for path in map(Path, find_files(root / folder, ".jsonl", problems)):
             with reported(path, problems):
                 for number, line in read_lines(path):

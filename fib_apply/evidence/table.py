@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from fib_apply.adapters.base import Call, Form
 from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.evidence import absence, ranges
 from fib_apply.evidence.config import ApplyConfigRegistry, get_default_registry
-from fib_apply.evidence.currency import Finding, digest_of
+from fib_apply.evidence.currency import ABSENT, CHANGED, Finding, digest_of
 from fib_apply.evidence.definitions import known_op
 from fib_apply.evidence.failures import Failures, failed_here, solution_names, switched_off
 from fib_apply.evidence.ranges import SUPERSEDED as SUPERSEDED
@@ -62,6 +63,7 @@ class Table:
         )
         self.digest = functools.cache(lambda name: digest_of(name, self._solution))
         self._missed: set[tuple[Op, Form]] = set()
+        self._autotunes = settings.toggle(settings.AUTOTUNE)  # and says so if it cannot
 
     def anew(self) -> "Table":
         """With nothing remembered, for a reader that may come before a host is imported."""
@@ -87,10 +89,11 @@ class Table:
                 self.failures.remind(each, self.failures.baseline(form))
             if barred[each] == ranges.BANNED:
                 self._own.bans.remind(each.name)
-        if not sweeps and len(self._missed) < MOST_MISSED and (call.op, form) not in self._missed:
+        unexplained = len(self._missed) < MOST_MISSED and (call.op, form) not in self._missed
+        if not sweeps and unexplained and not self._autotunes:
             self._missed.add((call.op, form))
             absence.warn(self._readers, gpu, call.op.name, call.op.constants, form)
-        if sweeps and self._unmounted:
+        if sweeps and not self._autotunes and self._unmounted:
             warn_once(f"{self._unmounted}, so only the shipped evidence counts, and no ban does.")
         choice = Choice(*map(ranges.fastest, weigh_modes(sweeps, call.size, self.margin)))
         if config.on_miss_policy == "use_def_best":
@@ -102,6 +105,27 @@ class Table:
         names = (each.name if each else baseline_of(form) for each in choice)
         logger.debug("fib_apply: %s at %s: %s, or %s if captured", call.op.name, call.size, *names)
         return choice
+
+    def lacks(self, call: Call) -> bool:
+        """Whether measuring might change the choice: no current evidence bears on the call."""
+        if self._configs.get(call.op.name) is None or withheld(call.op):
+            return False
+        sweeps, _, barred = self._lineup_for(call)
+        curves = [curve for sweep in sweeps for _, curve in sweep]
+        if not curves:  # a failure or a ban is a verdict too
+            return all(each.objection in (CHANGED, ABSENT) for each in barred.values())
+        return not any(curve.support(call.size, True) for curve in curves)
+
+    def measured_below(self, call: Call) -> int:
+        """The most rows, short of the call's, for which no evidence is lacking. At least 1."""
+        sweeps = self._lineup_for(call).sweeps
+        counts = {rows for sweep in sweeps for _, curve in sweep for rows, _ in curve.points}
+        smaller = (call.size._replace(rows=n) for n in counts if n < call.size.rows)
+        return max((x.rows for x in smaller if not self.lacks(replace(call, size=x))), default=1)
+
+    def _lineup_for(self, call: Call) -> Lineup:
+        form = call.form._replace(flags=tuple(call.form.flags))
+        return self.lineup(hardware.identify(call.device).model, call.op, form)
 
     @functools.cached_property
     def _unmounted(self) -> str:

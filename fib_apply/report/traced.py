@@ -1,8 +1,9 @@
 """The calls that a dataset's workloads were traced from, and how often each was made."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fib_apply import hardware, ops
 from fib_apply.adapters.base import Call
@@ -12,6 +13,14 @@ from fib_apply.evidence.records import REFERENCE
 from fib_apply.tracing import workloads
 
 Counts = dict[tuple[str, str], Counter[str]]  # `calls` and `replays`, by definition and uuid
+MOST_FREQUENT = 4  # workloads of an op that are worth measuring besides its ladder
+
+
+class Traced(NamedTuple):
+    definition: str
+    workload: Workload
+    call: Call
+    counted: Counter[str]
 
 
 def counts_of(dataset: TraceSet) -> Counts:
@@ -33,6 +42,25 @@ def counted_workloads(
         for uuid, workload in {trace.workload.uuid: trace.workload for trace in traces}.items():
             if (name, uuid) in counts:
                 yield name, workload, counts[name, uuid]
+
+
+def traced_calls(dataset: TraceSet, counts: Counts) -> Iterator[Traced]:
+    """The counted workloads that are of adapted calls."""
+    for name, workload, count in counted_workloads(dataset, counts):
+        if dataset.root and (call := call_of(dataset.root, workload)):
+            yield Traced(name, workload, call, count)
+
+
+def representatives(traced: Iterable[Traced]) -> list[Traced]:
+    """For each op and form: the most frequent, and the extremes, between which ladders run."""
+    groups = defaultdict(list)
+    kept: dict[tuple[str, str], Traced] = {}
+    for each in sorted(traced, key=lambda x: (-x.counted.total(), x.call.size)):
+        groups[each.definition, each.call.op, each.call.form].append(each)
+    for group in groups.values():
+        ends = [end(group, key=lambda x: x.call.size[n]) for n in range(3) for end in (min, max)]
+        kept |= {(x.definition, x.workload.uuid): x for x in group[:MOST_FREQUENT] + ends}
+    return [*kept.values()]
 
 
 def call_of(root: Path, workload: Workload) -> Call | None:

@@ -34,7 +34,8 @@ from fib_apply.log import summarise
 from fib_apply.ops.sizes import Case
 
 KernelHarness = AdapterHarness | OpHarness
-BLAMELESS = (Declined, NotRunnable)
+# A shipped kernel allocates little, so a lack of memory is the harness's or a neighbour's.
+BLAMELESS = (Declined, NotRunnable, torch.OutOfMemoryError)
 SEARCH_ROUNDS = 3
 # A reference that takes a millisecond, and this many times as long as ours, needs no more timing.
 FAR_BEHIND = 5
@@ -53,12 +54,11 @@ class Sweep(JobRun):
         self.failed: set[Candidate] = set()
         self.examined: set[Candidate] = set()  # those that have had the checks made only once
         self.occasion = ""
-        self.blameless: tuple[type[Exception], ...] = BLAMELESS
 
     def compile_later(self) -> None:
         """Start on the binaries that the search will need."""
         candidates = self._candidates()
-        for point in self.job.points if self.on_gpu else ():
+        for point in self._points_left().values() if self.on_gpu else ():
             compiling.compile_later(_launches(candidates, self._harness(point.case)))
 
     def _prepare(self) -> None:
@@ -149,14 +149,11 @@ class Sweep(JobRun):
         for number, edge in enumerate(self.job.op.edges(self.point.case)):
             start_from(self.seed + 2 + number)
             self.occasion = on_edges.occasion_of(self.job.op, edge, self.point.case)
-            self.blameless = (*BLAMELESS, torch.OutOfMemoryError)  # the reference needs the most
             try:
                 with on_edges.harness_on(self.job.op, edge) as (harness, bands):
                     self._check(harness, bands)
             except (on_edges.NoRoom, Declined):
                 self.send(Attempt(None))
-            finally:
-                self.blameless = BLAMELESS
 
     def _check_replays(self) -> None:
         op, harness, replays = self.job.op, self._harness(self.point.case), {}
@@ -241,7 +238,7 @@ class Sweep(JobRun):
         try:
             yield
             timing.synchronize()
-        except self.blameless:
+        except BLAMELESS:
             raise
         except (Exception, SystemExit) as error:
             status, log = status_of(error, usual), summarise(error) + advice

@@ -54,6 +54,10 @@ class AdapterHarness(Harness):
         self.values = op.inputs(case, hardware.torch_device(device), magnitude)
         copies = functools.partial(timing.cold_copies, device) if for_timing else lambda _: 1
         self.setup = self.site.adapter.setup(op, form, case, self.values, copies)
+        for name in op.looked_up:  # a cache may take gigabytes, beside a server that has the rest
+            ours, copy = self.values[name], self.setup.inputs.get(name)
+            if copy is not None and (copy.shape, copy.dtype) == (ours.shape, ours.dtype):
+                self.values[name] = ours if name in op.overwrites else copy
         self.stock, self.destinations = self.calls_of(self.site.original), self.setup.destinations
 
     def calls_of(self, function: Callable[..., Any]) -> Calls:

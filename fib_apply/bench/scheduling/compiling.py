@@ -2,26 +2,35 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
 import triton
 
-from fib_apply.kernels.launch import precompile
+from fib_apply.kernels.launch import compile_server, precompile
 from fib_apply.kernels.launch.launcher import Launch
 from fib_apply.kernels.launch.precompile import Recipe
 
 _CORES = len(os.sched_getaffinity(0))
 COMPILERS = min(_CORES - (_CORES > 4), 16)  # one core is for the process that drives the GPU
-_pool = functools.cache(lambda: precompile.pool(COMPILERS))
+_forked: list[futures.ProcessPoolExecutor] = []
+_pool = functools.cache(lambda: _forked.pop() if _forked else precompile.pool(COMPILERS))
 _pool_lock = threading.Lock()
 # Work waits here, and not in the pool, where one crash would cost all of it.
 _queue = futures.ThreadPoolExecutor(COMPILERS)
 _started: dict[str, tuple[Recipe, futures.Future[None]]] = {}
+
+
+def fork_compilers(prepare: Callable[[], None]) -> None:
+    """Only before the GPU is used. It spares each compiler the seconds of importing torch."""
+    pool = futures.ProcessPoolExecutor(COMPILERS, multiprocessing.get_context("fork"), prepare)
+    pool.submit(int)  # which starts them all
+    _forked.append(pool)
 
 
 def compile_later(launches: Sequence[Launch]) -> None:
@@ -70,7 +79,7 @@ def _compile(target: Any, recipe: Recipe) -> None:
     try:
         with _pool_lock:
             pool = _pool()
-            future = pool.submit(precompile.fill_cache, target, recipe)
+            future = pool.submit(compile_server.build_recipe, recipe, target)
         future.result()
     except futures.BrokenExecutor:  # a compiler has crashed in it
         with _pool_lock:

@@ -31,7 +31,7 @@ from fib_apply.evidence import index
 from fib_apply.log import logger
 
 LEAST_PLANNING_SECONDS = 300  # a short limit is meant for solutions, and planning runs none
-JOBS_AHEAD = 4  # whose kernels are compiled during a job, its own included
+JOBS_AHEAD = 5  # whose kernels are compiled during a job
 MOST_LOSSES = 2  # a job that outlives more nodes than this is taken to be killing them
 
 
@@ -39,8 +39,15 @@ class Driver:
     """A context manager, which leaves no worker behind."""
 
     def __init__(
-        self, dataset: TraceSet, config: BenchmarkConfig, save: bool = True, resume: bool = False
+        self,
+        dataset: TraceSet,
+        config: BenchmarkConfig,
+        save: bool = True,
+        resume: bool = False,
+        worker: Worker | None = None,
     ) -> None:
+        """Without a `worker`, each GPU gets one."""
+        self._given = worker
         self.dataset, self.config, self.save, self.resume = dataset, config, save, resume
         self.selection = JobFilter(dataset, config.definitions or (), config.solutions or ())
         self.notes = self.selection.notes
@@ -84,14 +91,24 @@ class Driver:
         return tickets
 
     def run(
-        self, tickets: Sequence[Ticket], advance: Callable[[int, float], None] = lambda *_: None
+        self,
+        tickets: Sequence[Ticket],
+        advance: Callable[[int, float], None] = lambda *_: None,
+        later: Sequence[Ticket] = (),
     ) -> list[tuple[Label, Outcome]]:
-        """`advance` hears a job's number and the share of it that is done, from any thread."""
+        """`advance` hears a job's number and the share of it that is done, from any thread.
+
+        The `later` jobs are only compiled for.
+        """
         courses = [_Course(self, t, functools.partial(advance, n)) for n, t in enumerate(tickets)]
-        if self._alone and not self.resume:  # or the next jobs may be another's, or done already
-            for number, course in enumerate(courses):
-                ahead = [each.job for each in tickets[number:][:JOBS_AHEAD] if each.shipped]
-                course.order = dataclasses.replace(course.order, ahead=ahead)
+        for number, course in enumerate(courses):
+            # Not the jobs that may be another worker's, or done already.
+            others = courses[number + 1 :] if self._alone else []
+            coming = [each.ticket for each in others if not each.order.history]
+            if course.ticket.shipped:
+                ahead = [course.ticket, *[*coming, *later][:JOBS_AHEAD]]
+                jobs = [each.job for each in ahead if each.shipped]
+                course.order = dataclasses.replace(course.order, ahead=jobs)
         outcomes = self._pool.map([course.follow for course in courses])
         results = [
             (each.label.against_reference() if o.by_reference else each.label, o)
@@ -135,6 +152,8 @@ class Driver:
             files.require_own(self.dataset.root, places)
 
     def _workers(self) -> list[Worker]:
+        if self._given:
+            return [self._given]
         if ray := self.config.ray:
             return self._resources.enter_context(cluster.workers_at("auto" if ray is True else ray))
         try:

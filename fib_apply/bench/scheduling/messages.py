@@ -22,6 +22,7 @@ class DefinitionBundle:
     workloads: Sequence[tuple[Workload, str | None]]  # each with why it is not runnable
     solutions: Sequence[Solution]
     counts: bytes
+    least_rows: int = 0  # if given, ladders reach down to it, for smaller calls that are to come
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Order:
     excluded: Sequence[Mapping[str, int]] = ()  # configurations
     abandoned: Sequence[int] = ()  # points, whether or not they got a trace
     uncapturable: Sequence[str] = ()  # sides
-    ahead: Sequence[bytes] = ()  # jobs whose kernels are worth compiling meanwhile
+    ahead: Sequence[bytes] = ()  # a shipped kernel's job itself, then those to compile meanwhile
 
 
 @dataclass(frozen=True)

@@ -170,6 +170,8 @@ class _Planner:
     def _with_ladder(self, op: Op, form: Form, seen: list[Point], most: int) -> list[Point]:
         seen = sorted(seen, key=lambda point: -point.calls)
         traced = [op.size(point.case)._replace(capacity=point.capacity) for point in seen]
+        if least := self.bundle.least_rows:
+            traced += [size._replace(rows=least) for size in traced if size.rows > least]
         usual = seen[0].case
         points = {}
         for case in op.ladder(traced, self.small):

@@ -49,11 +49,12 @@ def supervise(control: Any) -> None:
                 importlib.import_module(module)
     elif status:
         sys.exit(status)
+    compiles = not status and _load_compiler()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     while True:
         with Connection(recv_handle(control)) as connection:
             os.set_inheritable(connection.fileno(), False)
-            process = _fork(functools.partial(_serve, connection, control))
+            process = _fork(functools.partial(_serve, connection, control, compiles))
         try:
             control.recv()
         finally:
@@ -61,6 +62,20 @@ def supervise(control: Any) -> None:
                 os.killpg(process, signal.SIGKILL)
             status = _wait(process)
         control.send(status)
+
+
+def _load_compiler() -> bool:
+    """Once, for all the processes to come. False if kernels are not compiled here."""
+    with contextlib.suppress(Exception):  # Triton may be absent
+        import triton
+
+        from fib_apply.kernels.launch.catalog import kernels
+
+        kernels()
+        importlib.import_module("triton.compiler.code_generator")
+        getattr(triton.runtime.cache, "triton_key", str)()
+        return not triton.knobs.runtime.interpret
+    return False
 
 
 def _fork(main: Callable[[], int]) -> int:
@@ -71,8 +86,7 @@ def _fork(main: Callable[[], int]) -> int:
     status = 1
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if sys.platform == "linux":  # in case the supervisor is killed outright
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _end_with_parent()
         status = main()
     except (EOFError, ConnectionError):
         pass  # the driver has gone
@@ -80,6 +94,12 @@ def _fork(main: Callable[[], int]) -> int:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def _end_with_parent() -> None:
+    """In case that is killed outright."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _wait(process: int) -> int:
@@ -93,24 +113,35 @@ def _greet(control: Any) -> int:
     return 0 if gpus else _NO_GPU
 
 
-def _serve(connection: Any, control: Any) -> int:
+def _serve(connection: Any, control: Any, compiles: bool) -> int:
     def fetch(path: str) -> bytes:
         connection.send(Fetch(path))
         if not isinstance(answer := connection.recv(), bytes):
             raise answer
         return answer
 
+    def become_compiler() -> None:
+        connection.close()  # or the driver would not notice the worker's death
+        _end_with_parent()
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1")
+        os.nice(10)
+
     control.close()
     sys.stdout = sys.stderr  # the same file, but unbuffered: this process ends by being killed
+    message = connection.recv()
+    if compiles and (isinstance(message, DefinitionBundle) or message.ahead):
+        from fib_apply.bench.scheduling import compiling
+
+        compiling.fork_compilers(become_compiler)
     torch.set_grad_enabled(False)
     timing.use_side_stream()
     torch.seed()
     while True:
-        message = connection.recv()
         if isinstance(message, DefinitionBundle):
             connection.send(planning.plan(message, fetch, connection.send))
         else:
             connection.send(_work(message, fetch, connection.send))
+        message = connection.recv()
 
 
 def _work(order: Order, fetch: Callable[[str], bytes], send: Callable[[Any], None]) -> Outcome:

@@ -141,7 +141,8 @@ def only_gpu(index: int, rocm: bool, environment: Mapping[str, str]) -> dict[str
 
 def child_environment(**variables: str) -> dict[str, str]:
     """For a Python that must import this very package, with only the toggles given here."""
-    inherited = {k: v for k, v in os.environ.items() if k not in (settings.APPLY, settings.TRACING)}
+    toggles = (settings.APPLY, settings.TRACING, settings.AUTOTUNE)
+    inherited = {k: v for k, v in os.environ.items() if k not in toggles}
     home = Path(settings.__file__).parents[1]
     if (home / "pyproject.toml").exists():  # a checkout, perhaps not installed
         paths = [inherited.get("PYTHONPATH"), str(home)]
