@@ -227,6 +227,12 @@ def kv_dtype_name(cache: torch.dtype, query: torch.dtype) -> str:
     return "" if cache == query else name
 
 
+def fp8_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    require(name in (fp8.E4M3FN, fp8.E4M3FNUZ), f"the values are {name}, and not fp8 e4m3")
+    return name
+
+
 def number(value: object, name: str) -> float:
     if not isinstance(value, int | float):
         raise Declined(f"{name} is not a number")

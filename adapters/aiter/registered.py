@@ -30,8 +30,15 @@ from fib_apply.ops.rmsnorm import RMSNorm
 from fib_apply.ops.sizes import Case, Size
 from fib_apply.torch_internals import schema_of
 
+_DTYPES = {5: torch.float16, 15: torch.bfloat16}  # as a schema numbers them
 
-class _Registered(Adapter):
+
+def _default(argument: Any) -> Any:
+    value = argument.default_value
+    return _DTYPES.get(value, value) if argument.name == "dtype" else value
+
+
+class Registered(Adapter):
     def declared(self, original: Callable[..., Any]) -> Callable[..., Any]:
         kinds = {each.kind for each in inspect.signature(original).parameters.values()}
         if Parameter.VAR_POSITIONAL not in kinds:
@@ -41,7 +48,7 @@ class _Registered(Adapter):
             Parameter(
                 each.name,
                 Parameter.KEYWORD_ONLY if each.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
-                default=each.default_value if each.has_default_value() else Parameter.empty,
+                default=_default(each) if each.has_default_value() else Parameter.empty,
             )
             for each in schema.arguments
         ]
@@ -52,7 +59,7 @@ class _Registered(Adapter):
         return stub
 
 
-class RmsNorm(_Registered, PlainNorm):
+class RmsNorm(Registered, PlainNorm):
     name = "aiter_rms_norm"
     target = "aiter.ops.rmsnorm:rms_norm"
 
@@ -66,7 +73,7 @@ class Norm2d(RmsNorm):
     target = "aiter.ops.rmsnorm:rmsnorm2d_fwd"
 
 
-class AddNorm(_Registered, FusedNorm):
+class AddNorm(Registered, FusedNorm):
     """vLLM calls it in place. Both servers also give it two tensors of its own to write."""
 
     name = "aiter_rmsnorm2d_with_add"
@@ -129,7 +136,7 @@ class AddNorm(_Registered, FusedNorm):
         return CallSetup(calls, laid, given, lambda _: {"output": out, "residual": total})
 
 
-class TunedGemm(_Registered, Product):
+class TunedGemm(Registered, Product):
     name = "aiter_gemm_a16w16"
     target = "aiter.tuned_gemm:gemm_a16w16"
 

@@ -1,4 +1,4 @@
-"""The adapter of torch's linear."""
+"""The adapters of torch's linear and `_scaled_mm`."""
 
 from fib_apply import settings
 from fib_apply.adapters.hosts import Host

@@ -14,7 +14,7 @@ from fib_apply import torch_internals
 from fib_apply.torch_internals import DispatchKey, linear_at_key
 from torch import Tensor
 
-NAME = "aten::linear"
+NAME, PARAMETERS = "aten::linear", "Tensor input, Tensor weight, Tensor? bias=None"
 # torch breaks linear up at the autograd keys, which inference mode skips. BackendSelect catches
 # those calls. A kernel for CUDA itself would make torch.compile keep linear whole.
 KEYS = ("AutogradCUDA", "AutogradCPU", "BackendSelect")
@@ -37,7 +37,7 @@ def taken() -> bool:
 
 def override(function: Callable[..., Any]) -> Callable[[], None]:
     """Send every call of linear to `function`. Returns what undoes that."""
-    _hide_from_dynamo(function)
+    hide_from_dynamo(function)
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for key in KEYS:
         library.impl("linear", function, key)  # type: ignore[no-untyped-call]
@@ -45,25 +45,27 @@ def override(function: Callable[..., Any]) -> Callable[[], None]:
 
 
 @functools.cache
-def timed_detour() -> Callable[..., Any]:
+def timed_detour(name: str = "linear", parameters: str = PARAMETERS) -> Callable[..., Any]:
     """`call(function, *arguments)`, at no less cost than an override's, while linear stays stock.
 
     That is how one process times both. The call goes through an operator of our own.
     """
     thread = threading.local()
     library = torch.library.Library("fib_apply", "FRAGMENT")  # type: ignore[no-untyped-call]
-    library.define("linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")  # type: ignore[no-untyped-call]
-    library.impl("linear", lambda *given: thread.function(*given), "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
-    operator = torch_internals.compiled_operator(torch.ops.fib_apply.linear.default)
+    library.define(f"{name}({parameters}) -> Tensor")  # type: ignore[no-untyped-call]
+    library.impl(
+        name, lambda *given, **named: thread.function(*given, **named), "CompositeImplicitAutograd"
+    )  # type: ignore[no-untyped-call]
+    operator = torch_internals.compiled_operator(getattr(torch.ops.fib_apply, name).default)
 
-    def call(function: Callable[..., Any], *arguments: Any, keep_alive: Any = library) -> Any:
+    def call(function: Any, *arguments: Any, keep_alive: Any = library, **named: Any) -> Any:
         thread.function = function
-        return operator(*arguments)
+        return operator(*arguments, **named)
 
     return call
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Or the frames that torch.compile leaves to Python would have it compile `function`.
 
     `torch.compiler.disable` does that too, but imports the compiler and costs every call.

@@ -1,14 +1,19 @@
-"""`wvSplitK` and `wvSplitKrc`: the products of a few rows with unquantised weights."""
+"""vLLM's products: `wvSplitK` and `wvSplitKrc` for a few rows, and its Triton kernel for fp8."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from threading import get_ident
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from fib_apply import hardware
-from fib_apply.adapters.base import Arguments, Call, Form, Reading, require
+from fib_apply.adapters.base import Arguments, Call, Form, Inputs, Reading, require
 from fib_apply.adapters.products import Product, gemm_of
+from fib_apply.adapters.scaled_products import ScaledProduct, reading
+from fib_apply.adapters.vllm import batch_invariant
+from fib_apply.ops.scaled_gemm import BLOCK_SIZE, ScaledGemm
 from fib_apply.ops.sizes import Case, Size
 
 
@@ -56,4 +61,32 @@ class SplitK(SplitKrc):
         return super().arguments(form, b, a, bias)
 
 
-ADAPTERS = (SplitK(), SplitKrc())
+class BlockScaled(ScaledProduct):
+    name = "vllm_block_scaled_mm"
+    target = "vllm.model_executor.layers.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm"
+    padded_weights = True  # as vLLM's are on ROCm
+
+    @staticmethod
+    def read(
+        A: Tensor,
+        B: Tensor,
+        As: Tensor,
+        Bs: Tensor,
+        block_size: Sequence[int],
+        output_dtype: torch.dtype,
+    ) -> Reading:
+        return reading((A, B, As, Bs), output_dtype, option=tuple(block_size))
+
+    def form(self, option: Any, flags: tuple[str, ...]) -> Form:
+        require(option == (BLOCK_SIZE, BLOCK_SIZE), "the blocks are not 128 by 128")
+        require(not batch_invariant(), "VLLM_BATCH_INVARIANT is set")
+        return super().form(option, flags)
+
+    def reads_scales(self, a_scale: Tensor) -> bool:
+        return a_scale.is_contiguous() or a_scale.T.is_contiguous()
+
+    def arguments(self, op: ScaledGemm, form: Form, x: Inputs) -> Arguments:
+        return (*super().arguments(op, form, x)[0], [BLOCK_SIZE, BLOCK_SIZE], op.torch_dtype), {}
+
+
+ADAPTERS = (SplitK(), SplitKrc(), BlockScaled())

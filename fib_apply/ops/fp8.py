@@ -1,12 +1,17 @@
-"""KV caches in fp8. An op's `kv_dtype` names the kind, and is empty for a cache like q.
+"""Caches and weights in fp8. An op's `kv_dtype` names the kind, and is empty for a cache like q.
 
 FlashInfer-Trace has no name for e4m3fnuz, which is gfx942's kind, and flashinfer-bench would refuse
 a whole dataset for one. So definitions, their references and solutions get its bits as int8.
 """
 
+import dataclasses
+import math
+from typing import Any
+
 import torch
 
 E4M3FN, E4M3FNUZ = "float8_e4m3fn", "float8_e4m3fnuz"
+PERIOD = 4_194_301  # of test weights, a prime
 
 
 def declared(dtype: str, kv_dtype: str) -> str:
@@ -30,3 +35,30 @@ def normal_cache(shape: tuple[int, ...], dtype: torch.dtype, device: torch.devic
     """Random values of `dtype`, as a definition declares them."""
     drawn = dtype if dtype.itemsize > 1 else torch.bfloat16
     return as_declared(torch.randn(shape, dtype=drawn, device=device).to(dtype))
+
+
+def normal_weights(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """The same, but repeating: drawing a model's weights would take long, and twice their room."""
+    count = math.prod(shape)
+    drawn = normal_cache((min(count, PERIOD),), dtype, device)
+    return drawn.repeat(-(-count // PERIOD))[:count].view(shape)
+
+
+def scales(shape: tuple[int, ...], usual: float, device: torch.device) -> torch.Tensor:
+    """Unlike enough that taking a neighbour's shows."""
+    return torch.empty(shape, device=device).uniform_(usual / 2, usual * 3 / 2)
+
+
+def native(op: Any, arch: str) -> Any:
+    """`op`, with any weights in the kind of fp8 that this architecture's models have."""
+    foreign = hasattr(op, "fp8_dtype") and op.fp8_dtype and arch == "gfx942"
+    return dataclasses.replace(op, fp8_dtype=E4M3FNUZ) if foreign else op
+
+
+def refusal(dtype: str, arch: str) -> str:
+    """Why Triton would not multiply in this kind of fp8 there."""
+    if not arch.startswith("sm"):
+        return ""
+    return "" if dtype == E4M3FN and int(arch[2:]) >= 89 else f"this GPU has no {dtype}"

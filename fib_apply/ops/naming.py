@@ -19,6 +19,7 @@ _WORDS = {
     "dtype": [*DTYPES.values()],
     "layout": ["NHD", "HND"],
     "kv_dtype": [fp8.E4M3FN, fp8.E4M3FNUZ],
+    "fp8_dtype": [fp8.E4M3FN, fp8.E4M3FNUZ],
 }
 
 

@@ -1,10 +1,10 @@
-"""Torch's linear as a site, which overrides it only while that is both allowed and of use."""
+"""Torch's products as sites, which override them only while that is both allowed and of use."""
 
 from collections.abc import Callable
 
 from fib_apply import settings, usage
 from fib_apply.adapters.base import adapters
-from fib_apply.adapters.torch import dispatcher
+from fib_apply.adapters.torch import dispatcher, scaled_mm
 from fib_apply.dispatch import active
 from fib_apply.dispatch.route import Record
 from fib_apply.dispatch.site import Choose, Site
@@ -27,15 +27,21 @@ class _LinearSite(Site):
             usage.note_call()  # or a second line would ask why no call was adapted
         elif wanted and not self._undo:
             try:
-                if dispatcher.taken():
-                    raise RuntimeError("another library has overridden it")
-                self._undo = dispatcher.override(self.wrapper)
+                self._undo = self._override()
             except Exception as error:
-                warn_once(f"torch's linear runs unmodified: {summarise(error)}")
+                warn_once(f"torch's {self.adapter.name} runs unmodified: {summarise(error)}")
+
+    def _override(self) -> Callable[[], None]:
+        if self.adapter is not ADAPTER:
+            return scaled_mm.override(self.wrapper)
+        if dispatcher.taken():
+            raise RuntimeError("another library has overridden it")
+        return dispatcher.override(self.wrapper)
 
 
 def patch() -> None:
     """`targets.restore` takes the site away with the others."""
     if not any(isinstance(site, _LinearSite) for site in active.sites):
         active.sites.append(_LinearSite(ADAPTER, dispatcher.own_linear))
+        active.sites.extend(_LinearSite(x, scaled_mm.own_scaled_mm) for x in scaled_mm.ADAPTERS)
         active.refresh()

@@ -9,6 +9,7 @@ import torch
 from fib_apply.hardware import ALIGNMENT, Gpu
 from fib_apply.kernels.launch import catalog
 from fib_apply.kernels.launch.launcher import Config, Launch
+from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
 from fib_apply.ops.sizes import Case
 
@@ -56,6 +57,7 @@ def trials(arch: str, everything: bool = False) -> list[TrialBuild]:
     for kernel in catalog.kernels().values():
         space = kernel.space(arch)
         problems = [p for kind in kernel.module.OPS for p in kind.samples() if kernel.serves(p[0])]
+        problems = [(fp8.native(op, arch), case) for op, case in problems]
         for turn, number in enumerate(range(len(space)) if everything else sample(space)):
             for index, (op, case) in enumerate(problems):
                 # Past the default, small and large storage take turns, which halves the work.

@@ -13,7 +13,7 @@ EVENT = re.compile(
 )
 # The kernels that let the last program finish the work, and a configuration in which they do.
 COUNTING = {"gqa_decode": {"launches": 1}, "mla": {"launches": 1}, "gemm": {"launches": 1}}
-COUNTING |= {"token_draw": {}, "row_filter": {}}
+COUNTING |= {"token_draw": {}, "row_filter": {}, "scaled_gemm": {}}
 
 
 def before_each_release(assembly):

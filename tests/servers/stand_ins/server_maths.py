@@ -43,3 +43,24 @@ def linear(x, weight, bias):
 
 def norm(x, weight, eps):
     return x.double() * (x.double().square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
+
+
+def scaled(x, scale, rows=1, terms=128):
+    """fp8 values in float64, where each scale covers so many rows and terms."""
+    spread = scale.double().repeat_interleave(rows, -2).repeat_interleave(terms, -1)
+    return x.float().double() * spread[..., : x.shape[-2], : x.shape[-1]]
+
+
+def block_product(x, weight, x_scale, weight_scale, dtype, block=(128, 128)):
+    return (scaled(x, x_scale, 1, block[1]) @ scaled(weight, weight_scale, *block).T).to(dtype)
+
+
+def shuffle(weight, undo=False):
+    """As aiter's `shuffle_weight` with the layout (16, 16)."""
+    rows, terms, run = *weight.shape[-2:], 16 // weight.itemsize
+    places = torch.arange(rows * terms, device=weight.device)
+    places = places.view(-1, 16, terms // run // 2, 2, run).permute(0, 2, 3, 1, 4).flatten()
+    whole = weight.view(torch.uint8 if run == 16 else torch.int16).flatten(-2)
+    result = whole[..., places.argsort() if undo else places].view(weight.dtype).view(weight.shape)
+    result.is_shuffled = not undo
+    return result

@@ -9,6 +9,7 @@ from aiter.ops.attention import (  # noqa: F401
     mla_reduce_v1,
     paged_attention_ragged,
 )
+from aiter.ops.gemm_op_a8w8 import *  # noqa: F403
 from aiter.ops.mha import (  # noqa: F401
     flash_attn_varlen_fp8_pertensor_func,
     flash_attn_varlen_func,
