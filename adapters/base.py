@@ -170,6 +170,10 @@ class Adapter(ABC):
         """The forms in which to measure a workload that does not say how it was called."""
         return [Form(self.name, (), self.backend())]
 
+    def nearest(self, op: Any) -> Op:
+        """An op that it serves, as the installed release of the host computes it."""
+        return op  # type: ignore[no-any-return]
+
     def runnable(self, form: Form, case: Case) -> Case:
         """`case`, or the nearest to it that the host itself gets right."""
         return case

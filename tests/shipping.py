@@ -1,7 +1,8 @@
 """Copies a dataset's evidence into `dataset/`, without the records that decide nothing.
 
-    python -m tests.shipping [scratch]
+    python -m tests.shipping [scratch | selftest.zip]
 
+It takes the place of what was shipped for the same GPU model and form of call, and the rest stays.
 Apply makes the same choices afterwards, and no range grows. A standard workload keeps its fastest
 record, and so does every size at which nothing wins. With or without a dataset, it stores the
 kernels' fingerprints.
@@ -9,6 +10,8 @@ kernels' fingerprints.
 
 import argparse
 import itertools
+import tempfile
+import zipfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,7 +19,7 @@ import orjson
 
 from fib_apply import settings
 from fib_apply.candidates.candidate import Candidate
-from fib_apply.data import TraceSet
+from fib_apply.data import TraceSet, files
 from fib_apply.evidence import ranges, table
 from fib_apply.evidence.records import Evidence
 from fib_apply.evidence.serving import telling_sizes
@@ -117,19 +120,59 @@ def fingerprints() -> dict[str, dict]:
     return {name: x._asdict() | {"text": text_digest(x.files)} for name, x in found.items()}
 
 
+def merge(root: Path, into: Path) -> None:
+    """Nothing is written unless all of it can be shipped."""
+    workloads = TraceSet.from_path(into).workloads.values()
+    standard = {each.workload.uuid for each in itertools.chain(*workloads)}
+    merged = {}
+    for path in sorted((root / "evidence").rglob("*.jsonl")):
+        lines, place = [x + b"\n" for _, x in files.read_lines(path)], path.relative_to(root)
+        kept = pruned(_shippable(lines), standard)
+        earlier = (into / place).read_bytes().splitlines(True) if (into / place).exists() else []
+        replaced = set(map(_subject, kept))
+        merged[place] = [line for line in earlier if _subject(line) not in replaced] + kept
+        print(f"{path.stem}: {len(kept)} of {len(lines)} records")
+    for place, lines in merged.items():
+        within = place.relative_to("evidence")
+        for name in (f"definitions/{within.with_suffix('.json')}", f"workloads/{within}"):
+            if not (into / name).exists():
+                files.write_atomic(into / name, (root / name).read_bytes())
+        files.write_atomic(into / place, b"".join(lines))
+
+
+def _subject(line: bytes) -> str:
+    evidence = orjson.loads(line)["evaluation"]["fib_apply"]
+    return f"{evidence['gpu']} {evidence['form']}"
+
+
+def _shippable(lines: list[bytes]) -> list[bytes]:
+    """Without the configurations that are too large for the GPU at some size."""
+    found, unfit = [], set()
+    for line in lines:
+        trace = orjson.loads(line)
+        name, evidence = trace["solution"], trace["evaluation"]["fib_apply"]
+        if name not in kernels() or evidence["digest"] != kernels()[name].digest:
+            raise SystemExit(f"{name} on {trace['definition']} is not the kernel that is here")
+        found.append((f"{_subject(line)} {evidence.get('config')}", line))
+        if "OutOfResources" in trace["evaluation"]["log"]:
+            unfit.add(found[-1][0])
+    return [line for key, line in found if key not in unfit]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dataset", type=Path, nargs="?")
     root = parser.parse_args().dataset
     FINGERPRINTS.write_bytes(orjson.dumps(fingerprints(), option=orjson.OPT_INDENT_2) + b"\n")
-    workloads = TraceSet.from_path(settings.SHIPPED_DATASET).workloads
-    standard = {each.workload.uuid for each in itertools.chain(*workloads.values())}
-    for path in sorted((root / "evidence").rglob("*.jsonl") if root else ()):
-        lines = path.read_bytes().splitlines(keepends=True)
-        kept, target = pruned(lines, standard), settings.SHIPPED_DATASET / path.relative_to(root)
-        target.parent.mkdir(exist_ok=True)
-        target.write_bytes(b"".join(kept))
-        print(f"{path.stem}: {len(kept)} of {len(lines)} records")
+    with tempfile.TemporaryDirectory() as scratch:
+        if root and root.is_file():
+            with zipfile.ZipFile(root) as archive:
+                archive.extractall(scratch)
+            root = Path(scratch, "dataset")
+        if root and not (root / "evidence").is_dir():
+            raise SystemExit("it holds no evidence. A selftest with --quick stores none")
+        if root:
+            merge(root, settings.SHIPPED_DATASET)
 
 
 if __name__ == "__main__":

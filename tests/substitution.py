@@ -1,36 +1,11 @@
 """Substitutes a shipped kernel whatever the evidence says, and holds a scenario against stock."""
 
-import contextlib
-from collections import Counter
-from types import SimpleNamespace
-
 import torch
 
-import fib_apply
-from fib_apply import hardware
-from fib_apply.adapters.base import adapters
 from fib_apply.apply.runtime import ApplyRuntime
-from fib_apply.candidates.candidate import Candidate, Choice
-from fib_apply.dispatch import active
+from fib_apply.selftest.forcing import choosing, shipped
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def shipped(number=0):
-    """Chooses that configuration of this machine's search space, counting round if need be."""
-
-    def choose(call):
-        from fib_apply.kernels.launch.catalog import kernels_for
-
-        adapter = adapters().get(call.form.adapter)
-        operands = adapter.kernel_operands(call.op) if adapter else ""
-        for kernel in kernels_for(call.op, operands):
-            space = kernel.space(hardware.identify(call.device).arch)
-            candidate = Candidate(kernel.name, kernel.digest, space[number % len(space)])
-            return Choice(candidate, candidate)
-        return Choice()
-
-    return choose
 
 
 class Forced(ApplyRuntime):
@@ -44,23 +19,10 @@ class Forced(ApplyRuntime):
         return self._choose(call)
 
 
-@contextlib.contextmanager
 def substituting(choose=None, checked=False):
-    """Yields an object that afterwards holds the hits, misses and declines of the block.
-
-    Unless `checked`, even the first call gets the solution's own result.
-    """
-    before, tally, choose = fib_apply.stats(), SimpleNamespace(), choose or shipped()
-    active.choosers.append(Forced(choose) if checked else choose)
-    active.refresh()
-    try:
-        yield tally
-    finally:
-        active.choosers.pop()
-        active.refresh()
-        after = fib_apply.stats()
-        tally.hits, tally.misses = (after[name] - before[name] for name in ("hits", "misses"))
-        tally.declined = dict(Counter(after["declined"]) - Counter(before["declined"]))
+    """Unless `checked`, even the first call gets the solution's own result."""
+    choose = choose or shipped()
+    return choosing(Forced(choose) if checked else choose)
 
 
 def assert_declined(scenario, reason, choose=None):

@@ -11,7 +11,7 @@ LAYERS = [
     "__main__ startup plugin",
     "cli",
     "__init__",
-    "demo tuning",
+    "demo tuning selftest",
     "autotune",
     "report",
     "bench",

@@ -1,5 +1,6 @@
 """What the adapters of `flashinfer.sampling` share. They differ only in their parameters."""
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -31,7 +32,7 @@ from fib_apply.adapters.base import (
 from fib_apply.adapters.flashinfer.host_generator import HostGenerator
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.errors import Declined
-from fib_apply.ops.sampling import JOINT, SMALL_K, SUFFIXES, TOP_K_FIRST, Filter, Sampling
+from fib_apply.ops.sampling import JOINT, SMALL_K, SUFFIXES, TOP_K_FIRST, USUAL, Filter, Sampling
 from fib_apply.ops.sizes import Case, Size, power_above
 
 MOST_ROWS = 65535  # a grid's second axis
@@ -212,6 +213,11 @@ class Sampler(Adapter):
 
     def serves(self, op: Any) -> bool:
         return isinstance(op, Sampling) and op.function == self.name
+
+    def nearest(self, op: Sampling) -> Sampling:
+        k = Tensor if "top_k" in op.per_row else USUAL["top_k"]
+        order = JOINT if op.rule == JOINT else TOP_K_FIRST
+        return dataclasses.replace(op, rule=self.rule(op.vocab_size, k, order))
 
     def setup(
         self, op: Sampling, form: Form, case: Case, inputs: Inputs, copies: Copies

@@ -100,7 +100,7 @@ class Driver:
 
         The `later` jobs are only compiled for.
         """
-        courses = [_Course(self, t, functools.partial(advance, n)) for n, t in enumerate(tickets)]
+        courses = [Course(self, t, functools.partial(advance, n)) for n, t in enumerate(tickets)]
         for number, course in enumerate(courses):
             # Not the jobs that may be another worker's, or done already.
             others = courses[number + 1 :] if self._alone else []
@@ -172,7 +172,7 @@ class Driver:
         return answer
 
 
-class _Course:
+class Course:
     """One job, through as many processes as it takes. Each goes on from the last one's traces."""
 
     def __init__(self, driver: Driver, ticket: Ticket, advance: Callable[[float], None]) -> None:

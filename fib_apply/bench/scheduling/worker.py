@@ -129,7 +129,7 @@ def _serve(connection: Any, control: Any, compiles: bool) -> int:
     control.close()
     sys.stdout = sys.stderr  # the same file, but unbuffered: this process ends by being killed
     message = connection.recv()
-    if compiles and (isinstance(message, DefinitionBundle) or message.ahead):
+    if compiles and (isinstance(message, DefinitionBundle) or getattr(message, "ahead", False)):
         from fib_apply.bench.scheduling import compiling
 
         compiling.fork_compilers(become_compiler)
@@ -139,6 +139,8 @@ def _serve(connection: Any, control: Any, compiles: bool) -> int:
     while True:
         if isinstance(message, DefinitionBundle):
             connection.send(planning.plan(message, fetch, connection.send))
+        elif callable(message):  # any other work, which may send messages of its own
+            connection.send(message(connection.send))
         else:
             connection.send(_work(message, fetch, connection.send))
         message = connection.recv()

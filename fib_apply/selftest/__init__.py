@@ -1,0 +1,1 @@
+"""`fib-apply selftest`: whether the kernels and adapters are right on this machine."""

@@ -1,0 +1,56 @@
+"""Substitutes a shipped kernel whatever the evidence says, and counts the calls."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from fib_apply import hardware
+from fib_apply.adapters.base import Call, adapters
+from fib_apply.api import stats
+from fib_apply.candidates.candidate import Candidate, Choice
+from fib_apply.dispatch import active
+from fib_apply.dispatch.site import Choose
+
+
+@dataclass
+class Tally:
+    hits: int = 0
+    misses: int = 0
+    declined: dict[str, int] = field(default_factory=dict)
+
+
+def shipped(number: int = 0) -> Choose:
+    """Chooses that configuration of this machine's search space, counting round if need be."""
+
+    def choose(call: Call) -> Choice:
+        from fib_apply.kernels.launch.catalog import kernels_for
+
+        adapter = adapters().get(call.form.adapter)
+        operands = adapter.kernel_operands(call.op) if adapter else ""
+        for kernel in kernels_for(call.op, operands):
+            space = kernel.space(hardware.identify(call.device).arch)
+            candidate = Candidate(kernel.name, kernel.digest, space[number % len(space)])
+            return Choice(candidate, candidate)
+        return Choice()
+
+    return choose
+
+
+@contextlib.contextmanager
+def choosing(choose: Choose) -> Iterator[Tally]:
+    """Yields what afterwards holds the block's counts."""
+    before, tally = stats(), Tally()
+    active.choosers.append(choose)
+    active.refresh()
+    try:
+        yield tally
+    finally:
+        active.choosers.pop()
+        active.refresh()
+        after = stats()
+        tally.hits, tally.misses = (
+            after["hits"] - before["hits"],
+            after["misses"] - before["misses"],
+        )
+        tally.declined = dict(Counter(after["declined"]) - Counter(before["declined"]))
