@@ -16,6 +16,7 @@ CSR, TABLE, RAGGED = "csr", "table", "ragged"
 OUT, SCALED, PACKED, INTERLEAVED = "out", "scaled", "packed", "interleaved"
 FRESH = "fresh"  # a request of several queries has its newest keys and values outside the cache
 LONG = "long"  # the lengths beside a block table are int64, as SGLang's are
+SHORT_SINKS = "short_sinks"  # of the queries' dtype, and not float32
 
 
 class Index(NamedTuple):
@@ -27,6 +28,7 @@ class Index(NamedTuple):
     lengths: Any = None  # of its last page or, beside a block table, of all its keys
     k_scale: Any = None
     v_scale: Any = None
+    sinks: Any = None
 
 
 class Batch(NamedTuple):
@@ -40,7 +42,7 @@ class Batch(NamedTuple):
     def scales(self) -> tuple[Tensor, ...]:
         """For a host that takes them even where it does not use them."""
         one = self.q.new_ones(1, dtype=torch.float32)
-        return tuple(one if each is None else each for each in self.small[4:])
+        return tuple(one if each is None else each for each in self.small[4:6])
 
 
 class Options(NamedTuple):

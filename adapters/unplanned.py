@@ -5,10 +5,12 @@ A host's `read` names its arguments for `reading`, and its `arguments` does the 
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from fib_apply.adapters import paged_cache, unplanned_serving, unplanned_setup
 from fib_apply.adapters.base import (
@@ -38,6 +40,7 @@ from fib_apply.adapters.batches import (
     PACKED,
     RAGGED,
     SCALED,
+    SHORT_SINKS,
     TABLE,
     Attention,
     Batch,
@@ -53,6 +56,7 @@ from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill
 from fib_apply.ops.prefill_sizes import LEAST_KEYS, rows_bucket
+from fib_apply.ops.sinks import WITH_SINKS
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Case, Size, power_above
 
 MOST_PAGES_TRACED = 1 << 22
@@ -62,7 +66,7 @@ MOST_TOKENS = 1 << 30  # of a batch's page table: the kernels count them in 32 b
 def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -> Reading:
     """The host's two maxima steer only the choice, since a graph's replay may exceed them."""
     q, k, v, out, index, fresh = batch
-    query_starts, starts, indices, lengths, k_scale, v_scale = index
+    query_starts, starts, indices, lengths, k_scale, v_scale, sinks = index
     shape, device, addressing = q.shape, q.get_device(), options.addressing
     rows, beside = shape[0], () if out is None else (out, *fresh)
     # No guard holds these, since their sizes change with every step.
@@ -77,6 +81,11 @@ def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -
     for each in () if k_scale is None and v_scale is None else (k_scale, v_scale):
         usable = type(each) is Tensor and each.dtype is torch.float32 and each.numel() == 1
         require(usable and each.get_device() == device, "a scale is not one float32 on the device")
+    if sinks is not None:
+        usable = type(sinks) in (Tensor, Parameter) and sinks.shape == shape[1:2]
+        usable = usable and sinks.get_device() == device and sinks.is_contiguous()
+        require(usable, "the sinks are not one dense row on the device")
+        sinks = sinks.dtype
     for each in beside:
         require(each.shape[0] == rows, "a tensor has other rows than q")
     requests = rows if query_starts is None else query_starts.numel() - 1
@@ -96,7 +105,7 @@ def reading(batch: Batch, options: Options, most_queries: int, most_keys: int) -
         split = most_keys >= 4 * max(LEAST_KEYS, rows // requests)
         size = (False, rows_bucket(rows), power_above(requests), split and power_above(most_keys))
         limits = (power_above(room), power_above(min(max(requests * most_keys, 1), MOST_TOKENS)))
-    shapes = (shape[1:], q.dtype, k.shape[1:], k.dtype, device)
+    shapes = (shape[1:], q.dtype, k.shape[1:], k.dtype, sinks, device)
     key = (options, shapes, size, limits, out is not None, k_scale is not None, lengths is None)
     return key, tuple(index), (q, k, v, *beside)
 
@@ -115,6 +124,7 @@ class Unplanned(Adapter):
     op_classes: ClassVar[tuple[type[Op], ...]]
     layouts: ClassVar[Sequence[str]] = ("NHD",)
     takes_fp8: ClassVar[bool] = True  # a cache, beside queries of 16 bits
+    sinks_parameter: ClassVar[str] = ""  # if the host's function has one
     returns_output: ClassVar[bool] = True  # even if it was given
     ignored: ClassVar[Sequence[str]] = ()
     writes = ("out", "output")
@@ -126,7 +136,8 @@ class Unplanned(Adapter):
         """Of the host's call. `maxima` are those of a request's queries and keys."""
 
     def serves(self, op: Op) -> bool:
-        if type(op) not in self.op_classes or not isinstance(op, Attention):
+        more = map(WITH_SINKS.get, self.op_classes) if self.sinks_parameter else ()
+        if type(op) not in (*self.op_classes, *more) or not isinstance(op, Attention):
             return False
         plain = not (op.alibi or getattr(op, "masked", False)) and op.layout in self.layouts
         return plain and (self.takes_fp8 or not op.kv_dtype)
@@ -138,7 +149,7 @@ class Unplanned(Adapter):
         return "unplanned" if isinstance(op, GqaDecode) else ""
 
     def describe(self, key: Any) -> Call:
-        options, (heads, dtype, cache, cache_dtype, device), sizes, limits, *given = key
+        options, (heads, dtype, cache, cache_dtype, sinks, device), sizes, limits, *given = key
         out, scaled, no_lengths = given
         (decode, rows, requests, most_keys), flags = sizes, [*options.flags]
         require(len(heads) == 2, "q has an unexpected shape")
@@ -160,6 +171,10 @@ class Unplanned(Adapter):
         else:
             op = PagedPrefill(*shape, page_size, causal=options.causal, **fields)
         require(self.serves(op), "no kernel reads such a cache")
+        if sinks is not None:
+            require(sinks in (torch.float32, dtype), "the sinks are neither float32 nor like q")
+            op = WITH_SINKS[type(op)](**asdict(op))
+            require(self.serves(op), "the host may not apply sinks to such a call")
         # Prefill takes its key scale through the queries, which float16 has too little range for.
         in_kernel = decode or PACKED in flags
         require(in_kernel or not scaled or op.dtype == "bfloat16", "float16 prefill has scales")
@@ -167,7 +182,7 @@ class Unplanned(Adapter):
         scale = heads[1] ** -0.5 if options.sm_scale is None else options.sm_scale
         facts = number(scale, "the scale"), requests, int(most_keys), self.returns_output
         run = UnplannedRun(op, self.addressing, *facts)
-        flags += [OUT] * out + [SCALED] * scaled
+        flags += [OUT] * out + [SCALED] * scaled + [SHORT_SINKS] * (sinks == dtype)
         size = Size(rows, UNKNOWN_LENGTH, min(limits[0] * page_size, limits[1]))
         return Call(op, Form(self.name, (*sorted(flags),), self.backend()), size, device, run)
 
@@ -227,9 +242,11 @@ class Unplanned(Adapter):
     def setup(
         self, op: Attention, form: Form, case: Case, inputs: Inputs, copies: Copies
     ) -> CallSetup:
-        return unplanned_setup.setup(
-            self.addressing, self.arguments, op, form, case, inputs, copies
-        )
+        def arguments(batch: Batch, maxima: tuple[int, int]) -> Arguments:
+            given, keywords = self.arguments(op, form, batch, inputs["sm_scale"], maxima)
+            return given, keywords | ({self.sinks_parameter: batch.small.sinks} if op.sinks else {})
+
+        return unplanned_setup.setup(self.addressing, arguments, op, form, case, inputs, copies)
 
 
 def _page_and_heads(cache: Sequence[int], options: Options) -> tuple[int, int]:

@@ -59,13 +59,13 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
 
     def operands(index: Tensors) -> tuple[Any, ...]:
         starts = index[0 if table else 1]
-        return in_order if starts is None else starts, *index[2:]
+        return index[6], in_order if starts is None else starts, *index[2:6]
 
     example = given[0] if given else q.new_empty(q.shape)
     batch, fixed = run.requests, (q.stride(0) // 8, q.stride(1) // 8, run.sm_scale)
     launch = bind(
         (q, k, v, example),
-        (None, *operands(index)),
+        operands(index),
         (batch, index.indices.stride(0), *fixed),
         scratch,
         cache_strides=strides,
@@ -80,9 +80,9 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
         rest = [partials if each is None else each for each in operands(index)]
         if table:
             scalars = (batch, index[2].stride(0), *fixed)
-            launch(q, k, v, out, partials, partials, *rest, supply=lambda: scalars)
+            launch(q, k, v, out, partials, *rest, supply=lambda: scalars)
         else:
-            launch(q, k, v, out, partials, partials, *rest)
+            launch(q, k, v, out, partials, *rest)
         return out if returns else None
 
     return serve
@@ -95,7 +95,7 @@ def packed_prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors)
     rows = (tensors[0], *(tensors[4:] or tensors[:1] * 2))
     fixed = (*(step // 8 for each in rows for step in each.stride()[:2]), run.sm_scale)
     launch = bind(
-        (q, k, v, out, new_k, new_v, index.query_starts, *index[2:], None),
+        (q, k, v, out, new_k, new_v, index.query_starts, *index[2:]),
         (len(index.lengths), len(tensors[0]), index.indices.stride(0), *fixed),
         v_run=_run_of(call, tensors[1]),
         room=(run.requests, call.size.rows),
@@ -104,7 +104,7 @@ def packed_prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors)
     def serve(index: Tensors, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *new: Tensor) -> None:
         starts, _, table, *rest = (q if each is None else each for each in index)
         scalars = (len(starts) - 1, len(q), table.stride(0), *fixed)
-        launch(q, k, v, out, *(new or (q, q)), starts, table, *rest, q, supply=lambda: scalars)
+        launch(q, k, v, out, *(new or (q, q)), starts, table, *rest, supply=lambda: scalars)
 
     return serve
 
@@ -130,7 +130,7 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
     scales = q.new_empty(1, *q.shape[1:]) if scaled else q
     fixed = (0, run.most_keys, *op.wide_strides(scales, k, v), run.sm_scale, 1.0, -math.inf)
     launch = bind(
-        (q, k, v, example, partials, *[unused] * 8),
+        (q, k, v, example, partials, index.sinks if op.sinks else unused, *[unused] * 7),
         Scalars(1, len(q), *fixed),
         k_strides=op.strides(k),
         v_strides=op.strides(v),
@@ -141,7 +141,7 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
     def serve(
         index: Tensors, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
     ) -> Tensor | None:
-        query_starts, starts, indices, lengths, k_scale, v_scale = index
+        query_starts, starts, indices, lengths, k_scale, v_scale, sinks = index
         batch, rows = len(query_starts) - 1, len(q)
         if scaled:
             q = _scaled(q, k_scale)
@@ -152,9 +152,9 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
         # Hopper's kernel needs a zero. Its launch also lets the lengths be read early, as they are.
         counter = unused if torch.version.hip else unused.new_zeros(1)
         out = new_out(rows) if out is None else out
-        pages = (unused if each is None else each for each in (indices, lengths))
+        sinks, *pages = (unused if each is None else each for each in (sinks, indices, lengths))
         launch(
-            q, k, v, out, new_partials(), unused, counter, query_starts, starts, *pages,
+            q, k, v, out, new_partials(), sinks, counter, query_starts, starts, *pages,
             unused, unused, supply=lambda: (batch, rows, *fixed),
         )  # fmt: skip
         if scaled:
@@ -181,7 +181,8 @@ def solution(call: Call, function: Function) -> Serve:
         if by_request:  # a request that pads a graph's batch has no query
             q = q[index.query_starts[:-1].clamp(max=rows - 1)]
         q = _scaled(q, index.k_scale) if scaled else q.contiguous()
-        result, _ = function(q, fp8.as_declared(k), fp8.as_declared(v), *table, run.sm_scale)
+        last = (run.sm_scale, index.sinks.float()) if run.op.sinks else (run.sm_scale,)
+        result, *_ = function(q, fp8.as_declared(k), fp8.as_declared(v), *table, *last)
         result = result * index.v_scale.view(()) if scaled else result
         if by_request:
             row = torch.arange(rows, dtype=torch.int32, device=q.device)

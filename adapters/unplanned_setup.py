@@ -18,6 +18,7 @@ from fib_apply.adapters.batches import (
     PACKED,
     RAGGED,
     SCALED,
+    SHORT_SINKS,
     TABLE,
     Attention,
     Batch,
@@ -41,7 +42,7 @@ def without_empty_requests(case: Case) -> Case:
 
 def setup(
     addressing: str,
-    arguments: Callable[[Attention, Form, Batch, float, tuple[int, int]], Arguments],
+    arguments: Callable[[Batch, tuple[int, int]], Arguments],
     op: Attention,
     form: Form,
     case: Case,
@@ -64,16 +65,20 @@ def setup(
     if SCALED in form.flags or op.kv_dtype:
         k_scale, v_scale = (q.new_full((1,), each, dtype=torch.float32) for each in SCALES)
         index = index._replace(k_scale=k_scale, v_scale=v_scale)
+    sinks = {"sinks": inputs["sinks"]} if op.sinks else {}
+    if SHORT_SINKS in form.flags:
+        sinks["sinks"] = inputs["sinks"].to(q.dtype)
+    index = index._replace(**sinks)
     out = q.new_empty(*q.shape[:2], v.shape[-1]) if OUT in form.flags else None
     # Prefill says that a request may have two queries, or the host might decode instead.
     maxima = (max(2, *case.queries) if case.queries else 1, max(case.lengths))
     fresh = {}
     if FRESH in form.flags:
-        for name, cache, scale in zip(("key", "value"), (k, v), index[4:], strict=True):
+        for name, cache, scale in zip(("key", "value"), (k, v), index[4:6], strict=True):
             newest = _newest(cache, index, case).to(q.dtype) * (1 if scale is None else scale[0])
             (fresh[name],) = lay_out(newest, case.layout.get(name, {}))
     batches = (Batch(q, keys, values, out, index, (*fresh.values(),)) for keys, values in caches)
-    calls = [arguments(op, form, each, inputs["sm_scale"], maxima) for each in batches]
+    calls = [arguments(each, maxima) for each in batches]
 
     def replan(shorter: Case) -> None:
         shorter = replace(without_empty_requests(shorter), layout=case.layout)
@@ -86,7 +91,7 @@ def setup(
     def results(returned: Tensor | None) -> dict[str, Tensor]:
         return {"output": out if returned is None else returned}  # type: ignore[dict-item]
 
-    held = {"q": q, **dict(zip(names, caches[0], strict=True)), **fresh}
+    held = {"q": q, **dict(zip(names, caches[0], strict=True)), **fresh, **sinks}
     destinations = [] if out is None else [out]
     return CallSetup(calls, held, destinations, results, None if case.queries else replan)
 

@@ -82,7 +82,7 @@ class PagedPrefillCall(Unplanned):
     name = "aiter_paged_prefill"
     target = "aiter.ops.mha:mha_batch_prefill_func"
     addressing, op_class, op_classes = CSR, PagedPrefill, (PagedPrefill,)
-    takes_fp8 = False
+    takes_fp8, sinks_parameter = False, "sink_ptr"
 
     @staticmethod
     def read(
@@ -100,12 +100,17 @@ class PagedPrefillCall(Unplanned):
         window_size: Sequence[int],
         out: Tensor | None,
         kv_last_page_lens: Tensor | None = None,
+        sink_ptr: Tensor | None = None,
     ) -> Reading:
         require(len(kv_indptr) == len(cu_seqlens_q), "the index tensors do not describe one batch")
-        index = Index(cu_seqlens_q, kv_indptr, kv_page_indices, kv_last_page_lens)
+        index = Index(cu_seqlens_q, kv_indptr, kv_page_indices, kv_last_page_lens, sinks=sink_ptr)
         window = window_of(window_size, causal)
         options = Options(CSR, softmax_scale, window, logits_soft_cap, causal, decodes=False)
         return reading(Batch(q, k, v, out, index), options, max_seqlen_q, max_seqlen_k)
+
+    def serves(self, op: Any) -> bool:
+        """aiter neither says nor tests what a cap does to sinks."""
+        return super().serves(op) and not (op.sinks and op.soft_cap)
 
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
@@ -125,7 +130,7 @@ class Varlen(Unplanned):
     name = "aiter_ragged_prefill"
     target = "aiter.ops.mha:flash_attn_varlen_func"
     addressing, op_class, op_classes = RAGGED, RaggedPrefill, (RaggedPrefill,)
-    takes_fp8 = False
+    takes_fp8, sinks_parameter = False, "sink_ptr"
 
     @staticmethod
     def read(
@@ -141,11 +146,17 @@ class Varlen(Unplanned):
         causal: bool,
         window_size: Sequence[int],
         out: Tensor | None,
+        sink_ptr: Tensor | None = None,
     ) -> Reading:
         window = window_of(window_size, causal)
         options = Options(RAGGED, softmax_scale, window, logits_soft_cap, causal, decodes=False)
-        batch = Batch(q, k, v, out, Index(cu_seqlens_q, cu_seqlens_k))
+        batch = Batch(q, k, v, out, Index(cu_seqlens_q, cu_seqlens_k, sinks=sink_ptr))
         return reading(batch, options, max_seqlen_q, max_seqlen_k)
+
+    def serves(self, op: Any) -> bool:
+        """Its assembly kernels drop sinks, and take any call whose keys all fit in the window."""
+        assembly = op.dtype == "bfloat16" and getattr(op, "head_dim", 0) in (128, 192)
+        return super().serves(op) and not (op.sinks and (op.soft_cap or assembly))
 
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
@@ -158,6 +169,7 @@ class AiterUnified(Unplanned):
     name = "aiter_unified_attention"
     target = "aiter.ops.triton.attention.unified_attention:unified_attention"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
+    sinks_parameter = "sinks"
 
     @staticmethod
     def read(
@@ -177,13 +189,13 @@ class AiterUnified(Unplanned):
         q_descale: Tensor | None,
         k_descale: Tensor | None,
         v_descale: Tensor | None,
+        sinks: Tensor | None = None,
     ) -> Reading:
         require(q_descale is None, "q_descale was given")
         require(causal is True, "the call is not causal")
         # Unlike vLLM's, it applies the scales to a cache of any dtype.
-        index = Index(
-            cu_seqlens_q, None, block_table, seqused_k, *map(first_of, (k_descale, v_descale))
-        )
+        scales = first_of(k_descale), first_of(v_descale)
+        index = Index(cu_seqlens_q, None, block_table, seqused_k, *scales, sinks)
         flags = (LONG,) if seqused_k.dtype is torch.int64 else ()
         window = window_of(window_size, causal)
         options = Options(TABLE, softmax_scale, window, softcap, flags=flags)
@@ -192,7 +204,7 @@ class AiterUnified(Unplanned):
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
     ) -> Arguments:
-        return (*unified_arguments(op, batch, sm_scale, maxima), *batch.small[4:]), {}
+        return (*unified_arguments(op, batch, sm_scale, maxima), *batch.small[4:6]), {}
 
 
 def _options(op: Attention, sm_scale: float, out: Tensor | None) -> dict[str, Any]:

@@ -18,7 +18,7 @@ class Xqa(Unplanned):
     target = "flashinfer.decode:xqa_batch_decode_with_kv_cache"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode,)
     layouts = ("NHD", "HND")
-    takes_fp8 = False
+    takes_fp8, sinks_parameter = False, "sinks"
     ignored = ("workspace_buffer", "max_seq_len", "enable_pdl")
 
     @staticmethod
@@ -32,6 +32,7 @@ class Xqa(Unplanned):
         window_left: int,
         out: Tensor | None,
         kv_layout: str,
+        sinks: Tensor | None = None,
     ) -> Reading:
         k, v = kv_cache if type(kv_cache) is tuple else kv_cache.unbind(1)
         # Over an fp8 cache, Hopper's kernel is further from exact than rounding allows.
@@ -40,7 +41,9 @@ class Xqa(Unplanned):
         scale = number(bmm1_scale, "bmm1_scale")
         require(block_tables.is_contiguous(), "block_tables is not contiguous")
         options = Options(TABLE, scale, max(window_left, -1), layout=kv_layout)
-        index = Index(None, None, block_tables, seq_lens)
+        # It reads them as float32, whatever they are.
+        require(sinks is None or sinks.dtype is torch.float32, "the sinks are not float32")
+        index = Index(None, None, block_tables, seq_lens, sinks=sinks)
         return reading(Batch(query, k, v, out, index), options, 1, 0)
 
     def serves(self, op: Any) -> bool:

@@ -34,7 +34,7 @@ class ChunkedPrefillPagedDecode(Unplanned):
     name = "vllm_paged_decode"
     target = "vllm.v1.attention.ops.chunked_prefill_paged_decode:chunked_prefill_paged_decode"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
-    returns_output = False
+    returns_output, sinks_parameter = False, "sinks"
     ignored = ("max_seq_len",)
 
     @staticmethod
@@ -54,13 +54,14 @@ class ChunkedPrefillPagedDecode(Unplanned):
         v_scale: Tensor,
         sliding_window: int | None,
         sm_scale: float | None,
+        sinks: Tensor | None = None,
         use_interleaved_v_cache: bool = False,
     ) -> Reading:
         require(key is None or key.shape[1] == key_cache.shape[1], "key has other heads")
         fp8 = kv_cache_dtype in ("fp8", "fp8_e4m3")
         require(fp8 == (key_cache.itemsize == 1), "kv_cache_dtype is not the cache's, or not e4m3")
-        scales = (k_scale, v_scale) if fp8 else ()
-        index = Index(query_start_loc, None, block_table, seq_lens, *scales)
+        scales: tuple[Any, Any] = (k_scale, v_scale) if fp8 else (None, None)
+        index = Index(query_start_loc, None, block_table, seq_lens, *scales, sinks)
         fresh: Any = () if max_query_len == 1 or key is value is None else (key, value)
         flags = (PACKED, *[INTERLEAVED] * bool(use_interleaved_v_cache), *[FRESH] * bool(fresh))
         options = Options(TABLE, sm_scale, max(sliding_window or 0, 0) - 1, flags=flags)
@@ -92,7 +93,7 @@ class VllmUnified(Unplanned):
     name = "vllm_unified_attention"
     target = "vllm.v1.attention.ops.triton_unified_attention:unified_attention"
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
-    returns_output = False
+    returns_output, sinks_parameter = False, "sinks"
     # Scratch memory, and choices among its own kernels.
     ignored = ("softmax_segm_max", "softmax_segm_expsum", "use_td", "window_aware_segments")
 
@@ -117,13 +118,14 @@ class VllmUnified(Unplanned):
         seq_threshold_3D: int | None = None,
         num_par_softmax_segments: int | None = None,
         softmax_segm_output: Tensor | None = None,
+        sinks: Tensor | None = None,
         kv_quant_mode: int = 0,
     ) -> Reading:
         require(q_descale is None, "q_descale was given")
         fp8 = kv_quant_mode == FP8_PER_TENSOR
         require(fp8 == (k.itemsize == 1) and kv_quant_mode in (0, 1), "the cache's mode is unusual")
-        scales = (first_of(k_descale), first_of(v_descale)) if fp8 else ()
-        index = Index(cu_seqlens_q, None, block_table, seqused_k, *scales)
+        scales = (first_of(k_descale), first_of(v_descale)) if fp8 else (None, None)
+        index = Index(cu_seqlens_q, None, block_table, seqused_k, *scales, sinks)
         # How vLLM may split few requests' keys decides its speed, and so belongs to the form.
         flags: tuple[str, ...] = ()
         if softmax_segm_output is not None and seq_threshold_3D and num_par_softmax_segments:

@@ -28,6 +28,7 @@ def attend(
     soft_cap: float = 0.0,
     slopes: Tensor | None = None,
     mask: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE in base 2, as float32. A query that sees no key gets 0 and -inf.
 
@@ -48,7 +49,9 @@ def attend(
         seen = seen & (ahead >= -window_left)
     hidden = ~seen[:, None, None]
     scores = scores.masked_fill(hidden, -math.inf)
-    weights = scores.softmax(-1).masked_fill(hidden, 0)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(*groups, 1).expand(len(q), -1, -1, 1)], -1)
+    weights = scores.softmax(-1)[..., : len(keys)].masked_fill(hidden, 0)
     output = _product("qhgt,thd->qhgd", weights, values)
     return output.flatten(1, 2), scores.logsumexp(-1).flatten(1) / math.log(2)
 

@@ -12,12 +12,12 @@ FINGERPRINT_OF_TEXT = {
     "c39dee12d95cf847": "1b1379ac43d20074ba5a4ba2",  # append
     "fb09fa73ff8b2364": "352fc13a17b835de6e3ee0d0",  # expert_layer
     "ed5ae2c0c603faa8": "112f7d5f542b76804a401163",  # gemm
-    "1edcec375c00af46": "5a0ffda9f370726335cc130a",  # gqa_decode
+    "1edcec375c00af46": "73d72b0092c54207bd57ab69",  # gqa_decode
     "03e6a9e89a420590": "eb78aa7927d48806deba0824",  # grouped_gemm
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge
     "9bfb0f48b249cd16": "d15410ef5883577a663ed373",  # mla
-    "a7de20a8b823174f": "309be05bfede8577dbd04099",  # prefill
+    "a7de20a8b823174f": "b12197ab4bf22211afc8fb97",  # prefill
     "5ef0f28e67ed5c79": "a3a13e8a166a817ac9b0a04f",  # rmsnorm
     "996b21d4eae1e20b": "93fa7f24f71e884f0366b13c",  # rope
     "48e3e553b77f1fcf": "fc75599864236a3dff513321",  # single_decode

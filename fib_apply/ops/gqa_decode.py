@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -91,7 +91,8 @@ class GqaDecode(Op):
     bytes_moved = staticmethod(paged_attention)
     # These scale the scores: flat attention shows a dropped token, large scores show the cap.
     magnitudes = (1.0, 0.05, 12.0)
-    helpers = (attend_one,)
+    helpers: ClassVar[tuple[Callable[..., Any], ...]] = (attend_one,)
+    sinks: ClassVar[bool] = False
 
     num_qo_heads: int
     num_kv_heads: int

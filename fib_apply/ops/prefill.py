@@ -30,7 +30,8 @@ MLA_DIMS = (192, 128)  # of keys and of values. Otherwise the two are equal
 @dataclasses.dataclass(frozen=True)
 class Prefill(Op):
     magnitudes = GqaDecode.magnitudes
-    helpers = (fp8.as_stored, prefill_reference.attend)
+    helpers: ClassVar[tuple[Callable[..., Any], ...]] = (fp8.as_stored, prefill_reference.attend)
+    sinks: ClassVar[bool] = False
     api: ClassVar[str]
     cache_names: ClassVar[tuple[str, str]] = ("k", "v")
 
@@ -109,7 +110,7 @@ class Prefill(Op):
             count = (sum(_mask_bytes(case)),)
             inputs["packed_mask"] = torch.randint(-128, 128, count, dtype=torch.int8, device=device)
         inputs["sm_scale"] = case.scalars.get("sm_scale", self.head_dim**-0.5)
-        return {name: inputs[name] for name in self._definition()["inputs"]}
+        return {name: inputs[name] for name in Prefill._definition(self)["inputs"]}
 
     def edges(self, case: Case) -> Sequence[Edge]:
         def hide(values: Values) -> None:
@@ -179,9 +180,12 @@ class Prefill(Op):
         }
 
     def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
-        function = getattr(prefill_reference, self.kind.removeprefix("gqa_"))
+        return getattr(prefill_reference, self.kind.removeprefix("gqa_")), self._arguments
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
         variant = (self.causal, self.window_left, self.soft_cap, self.alibi)
-        return function, {"layout": self.layout, "variant": variant}
+        return {"layout": self.layout, "variant": variant}
 
     @abstractmethod
     def _cache_axes(self, case: Case) -> dict[str, int]: ...
@@ -280,7 +284,7 @@ class RaggedPrefill(Prefill):
     def _name(self) -> str:
         name, heads = super()._name(), self.num_qo_heads
         public = f"mla_ragged_prefill_causal_h{heads}_qk192_vo128"
-        return name.replace(f"{self.kind}_causal_h{heads}_kv{heads}_d192", public)
+        return name.replace(f"{RaggedPrefill.kind}_causal_h{heads}_kv{heads}_d192", public)
 
     def _cache_axes(self, case: Case) -> dict[str, int]:
         return {"total_kv": sum(case.lengths), "len_indptr": case.rows + 1}

@@ -2,6 +2,8 @@
 
 Scores are in base 2 once scaled, so `scale` is always `sm_scale * log2(e)`. A tile of scores is
 [queries, keys]. Positions count keys from the start of their request.
+
+An op with sinks returns no LSE. With SINKS, a kernel reads them from its parameter `lse`.
 """
 
 import triton
@@ -107,6 +109,22 @@ def absorb(  # type: ignore[no-untyped-def]
     if len(total.shape) == 2:
         total = total * shrink[:, None] + weights
     return new_top, total, output
+
+
+@triton.jit
+def load_sinks(sinks, heads, live, split):  # type: ignore[no-untyped-def]
+    """In base 2. They count once, so only in a row's first split."""
+    given = tl.load(sinks + heads, live, 0.0).to(tl.float32) * LOG2E
+    return tl.where(split == 0, given, float("-inf"))
+
+
+@triton.jit
+def absorb_sinks(sinks, top, total, v_scale):  # type: ignore[no-untyped-def]
+    """`top`, `total` and `v_scale` for `finish`, after one more key whose value is zero."""
+    new_top = tl.maximum(top, sinks)
+    base = tl.where(new_top == float("-inf"), 0.0, new_top)
+    shrink = tl.exp2(top - base)
+    return new_top, total * shrink + tl.exp2(sinks - base), v_scale * shrink
 
 
 @triton.jit

@@ -42,12 +42,13 @@ def attend(  # type: ignore[no-untyped-def]
     q, q_at, heads, live, k, v, indices, first, start, end, scale,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, RUN: tl.constexpr,
     CHUNK: tl.constexpr, DIM: tl.constexpr, CAP: tl.constexpr, TOKENS: tl.constexpr,
-    CACHE: tl.constexpr,
+    CACHE: tl.constexpr, PEELED: tl.constexpr = False,
 ):  # fmt: skip
     """As `decode_loop.attend`, with the request's pages from `indices[first]` on.
 
     With a RUN, the cache is packed, and CHUNK tokens divide both a run and a tile. Otherwise CHUNK
-    is 1. CACHE is the loads' cache modifier.
+    is 1. CACHE is the loads' cache modifier. With PEELED, `start` is a multiple of TOKENS, and
+    whole tiles have a loop of their own, which hides nothing.
     """
     QUERIES: tl.constexpr = heads.shape[0]
     X: tl.constexpr = 128 // k.dtype.element_ty.primitive_bitwidth
@@ -64,28 +65,32 @@ def attend(  # type: ignore[no-untyped-def]
         begin = start // CHUNK * CHUNK
         last, chunks = ((end - 1) // CHUNK * CHUNK).to(tl.uint32), step // CHUNK * CHUNK
         pages = pages_at(indices, first, begin.to(tl.uint32) + chunks, last, PAGE)
-        for tile in range(begin, end, TOKENS):
-            chunk = tl.cast(tile, tl.uint32) + chunks
-            if RUN:
-                k_at, v_at = packed_places(
-                    pages, tl.minimum(chunk, last), PAGE, PAGE_STRIDE, RUN, CHUNK, DIM, X
-                )
-            else:
-                within = (tl.minimum(chunk, last) % PAGE).to(tl.int32).to(tl.int64)
-                rows = pages.to(tl.uint32).to(tl.int64) * PAGE_STRIDE + within * TOKEN_STRIDE
-                k_at = rows[:, None] + dims
-                v_at = k_at
-            # Fetched a tile ahead, so that every pipeline stage holds keys and values.
-            pages = pages_at(indices, first, chunk + TOKENS, last, PAGE)
-            position = tile + tl.arange(0, TOKENS)
-            inside = position < end
-            if RUN:
-                inside &= position >= start
-            keys = tl.load(k + k_at, cache_modifier=CACHE).to(queries.dtype)
-            values = tl.load(v + v_at, cache_modifier=CACHE).to(queries.dtype)
-            if RUN:  # the rest of a chunk may hold NaN, which no weight of zero would hide
-                values = tl.where(inside[:, None], values, 0.0)
-            scores = tiles.capped(tl.dot(queries, tl.trans(keys)) * scale, CAP)
-            scores = tl.where(inside[None, :], scores, float("-inf"))
-            top, totals, output = tiles.absorb(scores, 1.0, values, top, totals, output, False)
+        edge = begin + (end - begin) // TOKENS * TOKENS if PEELED else begin
+        for on_edge in tl.static_range(0 if PEELED else 1, 2):
+            for tile in range(edge if on_edge else begin, end if on_edge else edge, TOKENS):
+                chunk = tl.cast(tile, tl.uint32) + chunks
+                if RUN:
+                    # Seeing that tiles are aligned, the compiler finds places in a page only once.
+                    aligned = tl.cast(tile, tl.uint32) // TOKENS * TOKENS + chunks
+                    own = tl.minimum(chunk, last) if on_edge else aligned
+                    k_at, v_at = packed_places(pages, own, PAGE, PAGE_STRIDE, RUN, CHUNK, DIM, X)
+                else:
+                    within = (tl.minimum(chunk, last) % PAGE).to(tl.int32).to(tl.int64)
+                    rows = pages.to(tl.uint32).to(tl.int64) * PAGE_STRIDE + within * TOKEN_STRIDE
+                    k_at = rows[:, None] + dims
+                    v_at = k_at
+                # Fetched a tile ahead, so that every pipeline stage holds keys and values.
+                pages = pages_at(indices, first, chunk + TOKENS, last, PAGE)
+                position = tile + tl.arange(0, TOKENS)
+                inside = position < end
+                if RUN:
+                    inside &= position >= start
+                keys = tl.load(k + k_at, cache_modifier=CACHE).to(queries.dtype)
+                values = tl.load(v + v_at, cache_modifier=CACHE).to(queries.dtype)
+                if RUN and on_edge:  # the rest of a chunk may hold NaN, which zero would not hide
+                    values = tl.where(inside[:, None], values, 0.0)
+                scores = tiles.capped(tl.dot(queries, tl.trans(keys)) * scale, CAP)
+                if on_edge:
+                    scores = tl.where(inside[None, :], scores, float("-inf"))
+                top, totals, output = tiles.absorb(scores, 1.0, values, top, totals, output, False)
     return top, totals, output

@@ -21,8 +21,9 @@ from fib_apply.kernels.attention import clamped_loop, decode_loop
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.sinks import SinkDecode
 
-OPS = (GqaDecode,)
+OPS = (GqaDecode, SinkDecode)
 VECTOR = 8  # elements in a 16-byte load
 QUERY_ROWS = 16  # heads that a program attends: the least that a matrix instruction takes
 MERGE_PER_LANE = 64  # partial results that a lane holds at once
@@ -76,6 +77,7 @@ def _attend(  # type: ignore[no-untyped-def]
     CAP: tl.constexpr,
     ALIBI: tl.constexpr,
     LSE: tl.constexpr,
+    SINKS: tl.constexpr,
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
     MERGE_HEADS: tl.constexpr,
@@ -121,6 +123,8 @@ def _attend(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_wait()
     if PDL == 2:
         tl.extra.cuda.gdc_launch_dependents()
+    if SINKS:
+        sinks = tiles.load_sinks(lse, heads, live, split)
     if CLAMPED:
         top, totals, output = clamped_loop.attend(
             q, q_at, heads, live, k, v, indices, first_page, start, end, scale,
@@ -133,7 +137,10 @@ def _attend(  # type: ignore[no-untyped-def]
         )  # fmt: skip
     if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
-    result, top = tiles.finish(top, tl.sum(totals, 1), output, end > start, v_scale, empty_lse)
+    total = tl.sum(totals, 1)
+    if SINKS:
+        top, total, v_scale = tiles.absorb_sinks(sinks, top, total, v_scale)
+    result, top = tiles.finish(top, total, output, end > start, v_scale, empty_lse)
 
     if splits == 1:
         tl.store(out + (request * HEADS + heads)[:, None] * DIM + dims, result, live[:, None])
@@ -286,7 +293,7 @@ def launches(
         "DIM": dim,
         "PAGE": op.page_size,
         "WINDOW": op.window_left,
-        "LSE": write_lse,
+        "LSE": write_lse and not op.sinks,
         "TOKENS": tokens,
         "PDL": config.get("pdl", 0),
     }
@@ -300,6 +307,7 @@ def launches(
         "KV_HEADS": op.num_kv_heads,
         "CAP": op.soft_cap,
         "ALIBI": op.alibi,
+        "SINKS": op.sinks,
         "MERGE_HEADS": merge_heads,
         "MERGE_STEP": min(at_once, team or at_once) if one_launch else 0,
         "TEAM": team,
@@ -336,7 +344,7 @@ def from_inputs(
     indptr, indices = inputs["kv_indptr"], inputs["kv_indices"]
     last = inputs["kv_last_page_len"] if op.page_size > 1 else indptr.new_ones(batch)
     counters = indptr.new_zeros(op.counters(batch))
-    tensors = (q, k, v, out, partials, lse, indptr, indices, last, counters)
+    tensors = (q, k, v, out, partials, inputs.get("sinks", lse), indptr, indices, last, counters)
     page, token, head, _ = (k if op.layout == "NHD" else k.transpose(1, 2)).stride()
     steps = launches(
         op,
@@ -347,4 +355,4 @@ def from_inputs(
         sm_scale=inputs["sm_scale"],
         most_tokens=max(len(indices), 1) * op.page_size,
     )
-    return steps, (out, lse)
+    return steps, (out,) if op.sinks else (out, lse)

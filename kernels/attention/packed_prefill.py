@@ -21,8 +21,9 @@ from fib_apply.kernels.attention.prefill import refusal as refusal
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.ops import fp8
 from fib_apply.ops.prefill import PagedPrefill
+from fib_apply.ops.sinks import SinkPagedPrefill
 
-OPS = (PagedPrefill,)
+OPS = (PagedPrefill, SinkPagedPrefill)
 OPERANDS = "packed"
 UNSPECIALISED = [
     *("starts", "table", "lengths", "k_scale", "v_scale", "lse", "batch", "rows", "table_stride"),
@@ -49,7 +50,7 @@ def _attend(  # type: ignore[no-untyped-def]
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, RUN: tl.constexpr,
     CHUNK: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr, FRESH: tl.constexpr,
-    SCALED: tl.constexpr, LSE: tl.constexpr, PDL: tl.constexpr,
+    SCALED: tl.constexpr, LSE: tl.constexpr, PDL: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """Strides of q and of the new keys come in units of 8 elements, which keeps loads wide."""
     kv_head, slot = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
@@ -69,6 +70,8 @@ def _attend(  # type: ignore[no-untyped-def]
     token, head = (first_row + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
     q_at = (token * q_stride + head.to(tl.int64) * q_head_stride) * 8
     query = tiles.load_rows(q, q_at, live, DIM, q.dtype.element_ty)
+    if SINKS:
+        sinks = tiles.load_sinks(lse, head, live, 0)
     start, end = schedule.keys_of(tile_row, queries, length, GROUP, ROWS, True, WINDOW)
     clear = prefix + tile_row // GROUP + 1 if WINDOW < 0 else start * 0  # every row sees these
     cached = tl.where(queries > 1, tl.maximum(prefix, 0), end) if FRESH else end
@@ -119,7 +122,10 @@ def _attend(  # type: ignore[no-untyped-def]
                     state, query, keys, values, scale, own, position, end, WINDOW, on_edge
                 )
     top, total, output = state
-    result, top = tiles.finish(top, total, output, top != float("-inf"), 1.0, float("-inf"))
+    kept = 1.0
+    if SINKS:
+        top, total, kept = tiles.absorb_sinks(sinks, top, total, kept)
+    result, top = tiles.finish(top, total, output, top != float("-inf"), kept, float("-inf"))
     place = token * (GROUP * KV_HEADS) + head
     tl.store(out + place[:, None] * DIM + tl.arange(0, DIM), result, live[:, None])
     if LSE:
@@ -156,7 +162,8 @@ def launches(
         **{"WINDOW": op.window_left, "PAGE": k.shape[3]},
         **{"PAGE_STRIDE": k.stride(0), "HEAD_STRIDE": k.stride(1)},
         **{"RUN": v_run, "CHUNK": math.gcd(v_run, tokens), "ROWS": rows, "TOKENS": tokens},
-        **{"FRESH": new_k is not None, "SCALED": k_scale is not None, "LSE": lse is not None},
+        **{"FRESH": new_k is not None, "SCALED": k_scale is not None},
+        **{"LSE": lse is not None and not op.sinks, "SINKS": op.sinks},
         "PDL": config.get("pdl", 0),
     }
     grid = (int(queries * group + requests * (rows - 1)) // rows * op.num_kv_heads, 1, 1)
@@ -180,20 +187,9 @@ def from_inputs(
     newest = table[request, (row - starts[request + 1] + lengths[request]).clamp(min=0)]
     new_k, new_v = (each.view(torch.uint8)[newest].view(k.dtype).to(q.dtype) for each in (k, v))
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    tensors = (
-        q,
-        k[:, :, None, None],
-        v,
-        out,
-        new_k,
-        new_v,
-        starts,
-        table,
-        lengths,
-        None,
-        None,
-        lse,
-    )
+    small = (starts, table, lengths, None, None, inputs.get("sinks", lse))
+    tensors = (q, k[:, :, None, None], v, out, new_k, new_v, *small)
     strides = (step // 8 for each in (q, new_k, new_v) for step in each.stride()[:2])
     scalars = (len(lengths), len(q), table.stride(0), *strides, inputs["sm_scale"])
-    return launches(op, config, gpu, tensors, scalars, v_run=1), (out, lse)
+    steps = launches(op, config, gpu, tensors, scalars, v_run=1)
+    return steps, (out,) if op.sinks else (out, lse)

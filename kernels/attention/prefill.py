@@ -20,8 +20,9 @@ from fib_apply.ops import fp8, prefill_sizes
 from fib_apply.ops.block_sparse import BlockSparse
 from fib_apply.ops.prefill import PagedPrefill, Prefill, RaggedPrefill, SinglePrefill
 from fib_apply.ops.prefill_sizes import Scalars
+from fib_apply.ops.sinks import SinkPagedPrefill, SinkRaggedPrefill
 
-OPS = (RaggedPrefill, SinglePrefill, BlockSparse, PagedPrefill)
+OPS = (RaggedPrefill, SinglePrefill, BlockSparse, SinkRaggedPrefill, SinkPagedPrefill, PagedPrefill)
 OP_METHODS = ("worth_splitting",)
 STRIDES = ("K_PAGE_STRIDE", "K_STRIDE", "V_PAGE_STRIDE", "V_STRIDE", "V_OFFSET")
 WIDEST_PART = 256  # of a value: a program's accumulators hold no more
@@ -81,7 +82,8 @@ def launches(
         "ALIBI": op.alibi,
         "MASKED": op.masked,
         "SCALE_FIRST": op.soft_cap > 0 or op.alibi or scalars.sm_scale <= 0,
-        "LSE": write_lse,
+        "LSE": write_lse and not op.sinks,
+        "SINKS": op.sinks,
         "ROWS": rows,
         "TOKENS": config["tokens"],
         "EDGES": config["edges"],
@@ -157,11 +159,11 @@ def from_inputs(
     partials = lse.new_empty(shares * _floats_per_share(op, config["rows"]) if split else 4)
     masks = (inputs.get(name, unused) for name in ("packed_mask", "mask_indptr"))
     counter = lse.new_zeros(1, dtype=torch.int32) if "hopper_tokens" in config else unused
-    tensors = (q, k, v, out, partials, lse, counter, *table, last, *masks)
+    tensors = (q, k, v, out, partials, inputs.get("sinks", lse), counter, *table, last, *masks)
     batch = len(inputs["qo_indptr"]) - 1 if "qo_indptr" in inputs else 1
     lengths = (batch, len(q), most_keys, most_keys)
     scalars = Scalars(*lengths, *op.wide_strides(q, k, v), inputs["sm_scale"])
     steps = launches(
         op, config, gpu, tensors, scalars, k_strides=op.strides(k), v_strides=op.strides(v)
     )
-    return steps, (out, lse)
+    return steps, (out,) if op.sinks else (out, lse)

@@ -28,7 +28,7 @@ def attend(  # type: ignore[no-untyped-def]
     K_PAGE_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_PAGE_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr, V_OFFSET: tl.constexpr, EXTRA_DIM: tl.constexpr, PART: tl.constexpr,
     CAP: tl.constexpr, ALIBI: tl.constexpr, MASKED: tl.constexpr, SCALE_FIRST: tl.constexpr,
-    EDGES: tl.constexpr, CLAMPED: tl.constexpr,
+    EDGES: tl.constexpr, CLAMPED: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """Keys have DIM + EXTRA_DIM elements, and values DIM, of which a program takes PART.
 
@@ -92,6 +92,8 @@ def attend(  # type: ignore[no-untyped-def]
         extra_query = tiles.load_rows(q + DIM, q_at, live, EXTRA_DIM, dtype)
     if ALIBI:
         slopes = tiles.alibi_slopes(heads, HEADS)
+    if SINKS:
+        sinks = tiles.load_sinks(lse, heads, live, split if SHARES else 0)
 
     top = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -140,6 +142,8 @@ def attend(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
     if ALIBI:
         top += slopes * (length - queries)
+    if SINKS:
+        top, total, v_scale = tiles.absorb_sinks(sinks, top, total, v_scale)
     none = tl.where(splits == 1, empty_lse, NO_KEYS)
     result, top = tiles.finish(top, total, output, top != float("-inf"), v_scale, none)
 

@@ -22,8 +22,9 @@ from fib_apply.kernels.attention.gqa_decode import MERGE_PER_LANE, QUERY_ROWS, V
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.sinks import SinkDecode
 
-OPS = (GqaDecode,)
+OPS = (GqaDecode, SinkDecode)
 OPERANDS = "unplanned"
 BATCHES = (64, 256, 1024)  # a binary serves up to so many requests
 UNSPECIALISED = [
@@ -74,7 +75,7 @@ def _attend(  # type: ignore[no-untyped-def]
     KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr,
     PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     V_RUN: tl.constexpr, V_CHUNK: tl.constexpr, SCALED: tl.constexpr, PTX: tl.constexpr,
-    CLAMPED: tl.constexpr, CACHE: tl.constexpr,
+    CLAMPED: tl.constexpr, CACHE: tl.constexpr, PEELED: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCKS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
@@ -110,17 +111,22 @@ def _attend(  # type: ignore[no-untyped-def]
     scale *= tiles.LOG2E
     if SCALED:
         scale *= tl.load(k_scale)
+    if SINKS:
+        sinks = tiles.load_sinks(lse, heads, live, split)
     if CLAMPED:
         top, totals, output = clamped_loop.attend(
             q, q_at, heads, live, k, v, indices, first_page, start, end, scale,
-            PAGE, PAGE_STRIDE, TOKEN_STRIDE, V_RUN, V_CHUNK, DIM, CAP, TOKENS, CACHE,
+            PAGE, PAGE_STRIDE, TOKEN_STRIDE, V_RUN, V_CHUNK, DIM, CAP, TOKENS, CACHE, PEELED,
         )  # fmt: skip
     else:
         top, totals, output = decode_loop.attend(
             q, q_at, heads, live, k, v, indices + first_page, start, end, scale,
             PAGE, PAGE_STRIDE, TOKEN_STRIDE, HEADS, DIM, CAP, ALIBI, TOKENS, PTX,
         )  # fmt: skip
-    result, top = tiles.finish(top, tl.sum(totals, 1), output, end > start, factor, float("-inf"))
+    total = tl.sum(totals, 1)
+    if SINKS:
+        top, total, factor = tiles.absorb_sinks(sinks, top, total, factor)
+    result, top = tiles.finish(top, total, output, end > start, factor, float("-inf"))
 
     dims = tl.arange(0, DIM)
     if splits == 1:
@@ -215,7 +221,8 @@ def launches(
         "SHARES": most_shares,
         "HEADS": heads,
         "DIM": dim,
-        "LSE": lse is not None,
+        "LSE": lse is not None and not op.sinks,
+        "SINKS": op.sinks,
         "PDL": config.get("pdl", 0),
         "KV_HEADS": op.num_kv_heads,
         "QUERIES": QUERY_ROWS,
@@ -224,6 +231,7 @@ def launches(
         "V_RUN": v_run,
         "V_CHUNK": math.gcd(v_run or 1, tokens),
         "CLAMPED": bool(v_run or config.get("clamped")) and not op.alibi,
+        "PEELED": bool(v_run and config.get("peeled")) and op.window_left < 0,
         # Past the caches, unless several programs read the same keys.
         "CACHE": ".cg" if config.get("streams") and per_slot == op.num_kv_heads else "",
         "SCALED": k_scale is not None,
@@ -253,9 +261,9 @@ def from_inputs(
         config,
         gpu,
         (q, k, v, out),
-        (lse, *table, None, None),
+        (inputs.get("sinks", lse), *table, None, None),
         (len(q), 0, q.stride(0) // VECTOR, q.stride(1) // VECTOR, inputs["sm_scale"]),
         lse.new_empty,
         cache_strides=(k if op.layout == "NHD" else k.transpose(1, 2)).stride()[:3],
     )
-    return steps, (out, lse)
+    return steps, (out,) if op.sinks else (out, lse)

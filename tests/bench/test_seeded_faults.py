@@ -54,7 +54,7 @@ CHOSEN = [
 PROBLEMS = CHOSEN + [
     (ops.from_constants(kind.samples()[0][0].constants | {"dtype": BF16}), Case(4))
     for kind in ops.kinds().values()
-    if kind not in {type(op) for op, _ in CHOSEN}
+    if kind not in {type(op) for op, _ in CHOSEN} and not getattr(kind, "sinks", False)
 ]
 SEEDED = [(op, case, name) for op, case in PROBLEMS for name in FAULTS if FAULTS[name].fits(op)]
 

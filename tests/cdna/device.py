@@ -106,6 +106,9 @@ def _tier(trial, arch):
     """CI has time for the defaults, on one size of storage for each architecture."""
     if trial.number or trial.large != (arch == "gfx942"):
         return [pytest.mark.exhaustive]
+    if getattr(trial.op, "sinks", False):  # whose kernels the other ops cover
+        brief = arch == "gfx942" and "paged_prefill" not in trial.op.kind
+        return [pytest.mark.slow if brief else pytest.mark.exhaustive]
     return [] if is_usual(trial) else [pytest.mark.slow]
 
 

@@ -13,6 +13,7 @@ from fib_apply.kernels.launch import catalog, precompile
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill, SinglePrefill
 from fib_apply.ops.prefill_ladder import batch_of
+from fib_apply.ops.sinks import SinkPagedPrefill
 from fib_apply.ops.sizes import Case
 
 H100, SHARED_BYTES = Gpu("sm90", 132, 80, 32), 227 << 10
@@ -35,6 +36,7 @@ def test_it_builds_and_fits_in_shared_memory():
         PagedPrefill("bfloat16", 8, 2, 128, 16),
         RaggedPrefill("float16", 5, 1, 64, causal=False),
         RaggedPrefill("bfloat16", 2, 2, 192),
+        SinkPagedPrefill("bfloat16", 8, 1, 64, 16, window_left=127),
         SinglePrefill("bfloat16", 2, 1, 256, window_left=9, soft_cap=30.0),
     ]
     with precompile.pool(1) as pool:

@@ -41,6 +41,7 @@ class Step:
     left: int = -1
     cap: float = 0.0
     padding: int = 0  # rows of q that belong to no request
+    sink_dtype: torch.dtype | None = None
 
     def __post_init__(self):
         torch.manual_seed(0)
@@ -63,9 +64,14 @@ class Step:
         self.table = ints([0]).repeat(len(counts), max(counts) + 3)[:, :-1]
         for row, pages in zip(self.table, self.pages, strict=True):
             row[: len(pages)] = pages
+        self.sinks = None
+        if self.sink_dtype:  # as vLLM holds them, with a head that only pads
+            sinks = torch.linspace(6, -1, self.heads, dtype=self.sink_dtype, device=DEVICE)
+            sinks[-1] = -torch.inf
+            self.sinks = torch.nn.Parameter(sinks, requires_grad=False)
 
     def expected(self):
-        options = {"scale": 0.1, "left": self.left, "cap": self.cap}
+        options = {"scale": 0.1, "left": self.left, "cap": self.cap, "sinks": self.sinks}
         options |= dict(zip(("k_scale", "v_scale"), self.scales, strict=True))
         parts = self.q.split([*self.queries, self.padding])
         results = [
@@ -87,6 +93,7 @@ class Step:
             **{"seqused_k": ints(self.lengths), "max_seqlen_k": max(self.lengths)},
             **{"softmax_scale": 0.1, "causal": True, "softcap": self.cap, "q_descale": None},
             "window_size": (self.left, 0 if self.left >= 0 else -1),
+            "sinks": self.sinks,
         }
 
 
@@ -117,6 +124,7 @@ def vllm_paged_decode(step, **changes):
         **{"seq_lens": ints(step.lengths), "max_seq_len": max(step.lengths)},
         **{"max_query_len": max(step.queries), "sliding_window": 1 + step.left, "sm_scale": 0.1},
         **dict(zip(("k_scale", "v_scale"), step.scales, strict=True)),
+        "sinks": step.sinks,
     }
     assert function("vllm_paged_decode")(**arguments | changes) is None
     return step.out
@@ -146,7 +154,7 @@ def aiter_paged_decode(step, **changes):
 def xqa_decode(step, **changes):
     k_scale, v_scale = map(float, step.scales)
     options = {"bmm1_scale": 0.1 * k_scale, "bmm2_scale": v_scale, "window_left": step.left}
-    cache = (step.k, step.v)
+    options["sinks"], cache = step.sinks, (step.k, step.v)
     if changes.get("kv_layout") == "HND":
         cache = torch.stack(cache, 1).transpose(2, 3).contiguous()
     table = (step.table.contiguous(), ints(step.lengths), max(step.lengths))
@@ -156,7 +164,7 @@ def xqa_decode(step, **changes):
 
 def _prefill_options(step):
     options = {"softmax_scale": 0.1, "causal": True, "logits_soft_cap": step.cap}
-    return options | {"window_size": (step.left, -1)}
+    return options | {"window_size": (step.left, -1), "sink_ptr": step.sinks}
 
 
 def aiter_paged_prefill(step, **changes):

@@ -8,7 +8,7 @@ from fib_apply.data import Solution
 from tests.attention import assert_output
 from tests.servers import calls
 from tests.servers.calls import Step, ints
-from tests.substitution import assert_declined, substituting
+from tests.substitution import assert_declined, normal, substituting
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
 DECODE = ((1, 700), (1, 1), (1, 37))
@@ -17,6 +17,7 @@ MIXED = ((1, 70), (0, 0), (19, 19), (5, 40))
 INTERLEAVED = {"use_interleaved_v_cache": True}
 LONG = {"lengths": torch.int64}
 XQA = {"requests": DECODE, "heads": 8, "dim": 128}
+SINKS, SHORT_SINKS = ({"sink_dtype": dtype} for dtype in (torch.float32, torch.bfloat16))
 CASES = [
     ("vllm_paged_decode", {"requests": DECODE}, {}),
     ("vllm_paged_decode", PADDED | {"page": 48, "left": 150, "dtype": torch.float16}, {}),
@@ -24,6 +25,8 @@ CASES = [
     ("vllm_paged_decode", {"requests": (*MIXED, (70, 270)), "padding": 1}, {}),
     ("vllm_paged_decode", {"requests": MIXED, "left": 9, "fp8": True}, INTERLEAVED),
     ("vllm_paged_decode", {"requests": MIXED, "page": 48}, {"key": None, "value": None}),
+    ("vllm_paged_decode", PADDED | SHORT_SINKS, {}),
+    ("vllm_paged_decode", {"requests": MIXED, "left": 9, "fp8": True} | SINKS, {}),
     ("vllm_unified_attention", PADDED | {"fp8": True, "left": 200}, {}),
     ("vllm_unified_attention", {"requests": MIXED, "cap": 2.0}, {}),
     ("vllm_unified_attention", {"requests": MIXED, "left": 9, "fp8": True, "page": 5}, {}),
@@ -36,6 +39,11 @@ CASES = [
     ("aiter_paged_prefill", {"requests": MIXED, "page": 4}, {}),
     ("aiter_ragged_prefill", {"requests": MIXED, "cap": 2.0}, {}),
     ("xqa_decode", XQA, {"kv_layout": "HND"}),
+    ("xqa_decode", XQA | SINKS, {}),
+    ("vllm_unified_attention", {"requests": MIXED, "cap": 2.0} | SHORT_SINKS, {}),
+    ("aiter_unified_attention", {"requests": DECODE, "left": 127, "fp8": True} | SINKS, {}),
+    ("aiter_paged_prefill", {"requests": ((1, 1100), (2, 2)), "kv_heads": 1} | SINKS, {}),
+    ("aiter_ragged_prefill", {"requests": MIXED, "left": 9} | SHORT_SINKS, {}),
 ]
 
 
@@ -59,7 +67,7 @@ def test_a_shipped_kernel_serves(name, problem, options):
     assert_output(got, step.expected())
 
 
-@pytest.mark.parametrize(("name", "problem", "options"), CASES[6:])
+@pytest.mark.parametrize(("name", "problem", "options"), CASES[8:])
 def test_a_datasets_solution_serves(name, problem, options):
     step = Step(**problem)
     with substituting(reference_as_solution) as tally:
@@ -102,7 +110,31 @@ def test_a_capture_finds_the_call_that_its_warm_up_made():
     [
         ("xqa_decode", XQA | {"fp8": True, "left": 200}, {}, "the cache is fp8"),
         ("xqa_decode", XQA, {"bmm2_scale": 0.5}, "bmm2_scale was given"),
-        ("vllm_paged_decode", {}, {"sinks": torch.zeros(4)}, "sinks was given"),
+        ("xqa_decode", XQA | SHORT_SINKS, {}, "the sinks are not float32"),
+        (
+            "vllm_paged_decode",
+            {"sink_dtype": torch.float16},
+            {},
+            "the sinks are neither float32 nor like q",
+        ),
+        (
+            "vllm_paged_decode",
+            {},
+            {"sinks": normal(8)[::2]},
+            "the sinks are not one dense row on the device",
+        ),
+        (
+            "aiter_ragged_prefill",
+            {"dim": 128} | SINKS,
+            {},
+            "the host may not apply sinks to such a call",
+        ),
+        (
+            "aiter_paged_prefill",
+            {"cap": 2.0} | SINKS,
+            {},
+            "the host may not apply sinks to such a call",
+        ),
         ("vllm_paged_decode", {}, {"causal": False}, "causal was given"),
         ("vllm_unified_attention", {}, {"window_size": (4, 4)}, "the window is not a causal one"),
         ("vllm_unified_attention", {}, {"chunk_lookback": 0}, "chunk_lookback was given"),

@@ -14,14 +14,15 @@ def xqa(
     *_: Any, sinks: Any, q_scale: float, kv_scale: float, sliding_win_size: int, kv_layout: str,
     q_seq_len: int = 1, **__: Any,
 ) -> None:  # fmt: skip
-    require(sinks is None and q_seq_len == 1, "the CPU back end has no sinks or drafts")
+    require(q_seq_len == 1, "the CPU back end has no drafts")
     caches = [each.transpose(1, 2) if kv_layout == "HND" else each for each in (k_cache, v_cache)]
     factor, page_size = kv_scale if k_cache.dtype in FP8 else 1, caches[0].shape[1]
     for request, length in enumerate(lengths.flatten().tolist()):
         pages = table[request, : -(-length // page_size)].long()
         k, v = (each.float()[pages].flatten(0, 1)[:length] * factor for each in caches)
         scale = q_scale * q.shape[-1] ** -0.5
-        out[request] = attend(q[request], k, v, scale, window_left=sliding_win_size - 1)[0]
+        options: Any = {"window_left": sliding_win_size - 1, "sinks": sinks}
+        out[request] = attend(q[request], k, v, scale, **options)[0]
 
 
 def patch() -> None:

@@ -233,6 +233,10 @@ def _compute(rings, out, lse, factors, FORM, WHICH: gl.constexpr):  # type: igno
         top = gl.full([HALF], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
         total = gl.zeros([HALF], gl.float32, gl.SliceLayout(1, SCORES))
         output = gl.zeros([HALF, DIM], gl.float32, OUTPUT)
+        if FORM[7]:
+            member = half_row + gl.arange(0, HALF, BY_ROW)
+            heads = kv_head * GROUP + member % GROUP
+            sinks = gl.load(lse + heads).to(gl.float32) * tiles.LOG2E
 
         _take(q_ring, tile_turn)
         scores = hopper.warpgroup_mma_wait(0, (_score(q_ring, tile_turn, k_ring, turn, blank),))
@@ -257,7 +261,10 @@ def _compute(rings, out, lse, factors, FORM, WHICH: gl.constexpr):  # type: igno
         _release(v_ring, turn)
 
         top, total = gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW)
-        result, top = tiles.finish(top, total, output, top != float("-inf"), v_scale, empty_lse)
+        factor = v_scale
+        if FORM[7]:
+            top, total, factor = tiles.absorb_sinks(sinks, top, total, v_scale)
+        result, top = tiles.finish(top, total, output, top != float("-inf"), factor, empty_lse)
         stored = half_row + gl.arange(0, HALF, gl.SliceLayout(1, COPIES))
         at = schedule.place_of(stored, first_row, kv_head, GROUP, HEADS)[:, None] * DIM
         at += gl.arange(0, DIM, gl.SliceLayout(0, COPIES))[None, :]
@@ -279,7 +286,7 @@ def attend(  # type: ignore[no-untyped-def]
     CAP: gl.constexpr, LSE: gl.constexpr, PDL: gl.constexpr, PAGE: gl.constexpr,
     K_PAGE_STRIDE: gl.constexpr, K_STRIDE: gl.constexpr, V_PAGE_STRIDE: gl.constexpr,
     V_STRIDE: gl.constexpr, V_OFFSET: gl.constexpr, DIM: gl.constexpr, TOKENS: gl.constexpr,
-    EXTRA_DIM: gl.constexpr,
+    EXTRA_DIM: gl.constexpr, SINKS: gl.constexpr,
 ):  # fmt: skip
     """`counter` deals out a batch's tiles. It holds 0 before and after."""
     dtype: gl.constexpr = q.dtype.element_ty
@@ -293,7 +300,7 @@ def attend(  # type: ignore[no-untyped-def]
     k_ring = _copied(dtype, STAGES, TOKENS, DIM, EXTRA_DIM, 2)
     rings = (notes, (upper, lower), k_ring, _copied(dtype, STAGES, TOKENS, DIM, 0, 2))
 
-    FORM: gl.constexpr = (GROUP, KV_HEADS, CAUSAL, WINDOW, CAP, LSE, PDL)
+    FORM: gl.constexpr = (GROUP, KV_HEADS, CAUSAL, WINDOW, CAP, LSE, PDL, SINKS)
     CACHE: gl.constexpr = (PAGE, K_PAGE_STRIDE, K_STRIDE, V_PAGE_STRIDE, V_STRIDE, V_OFFSET)
     table = (qo_indptr, kv_indptr, last_page_len, batch, rows, keys)
     strides = (q_stride, q_head_stride, k_head_stride, v_head_stride)

@@ -8,11 +8,15 @@ from fib_apply.kernels.aot import trials
 from fib_apply.kernels.launch import catalog, precompile
 from tests.kernels.launch import launcher_scenarios as scenarios
 
-ONE_KIND_A_KERNEL = [kernel.module.OPS[-1].kind for kernel in catalog.kernels().values()]
+ONE_KIND_A_KERNEL = [
+    [op.kind for op in kernel.module.OPS if "sinks" not in op.kind][-1]
+    for kernel in catalog.kernels().values()
+]
 KINDS = [
     pytest.param(op.kind, marks=[] if op.kind in ONE_KIND_A_KERNEL else [pytest.mark.slow])
     for kernel in catalog.kernels().values()
     for op in kernel.module.OPS
+    if "sinks" not in op.kind  # which take the launches of the others
 ]
 TWO_LAUNCHES = "gqa_paged_decode"
 

@@ -8,7 +8,9 @@ import itertools
 import torch
 
 
-def attend(q, k, v, scale=None, causal=True, left=-1, cap=0.0, k_scale=None, v_scale=None):
+def attend(
+    q, k, v, scale=None, causal=True, left=-1, cap=0.0, k_scale=None, v_scale=None, sinks=None
+):
     """Of one request. All three are [tokens, heads, width]."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     k, v = (x if s is None else x * s.flatten()[0] for x, s in ((k, k_scale), (v, v_scale)))
@@ -16,7 +18,10 @@ def attend(q, k, v, scale=None, causal=True, left=-1, cap=0.0, k_scale=None, v_s
     scores = cap * torch.tanh(scores / cap) if cap else scores
     behind = (torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))).to(q.device)
     hidden = (causal & (behind < 0)) | ((left >= 0) & (behind > left))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if sinks is not None:  # one more key, whose value is zero
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)
 
 
 def paged(q, k, v, out, query_starts, pages, lengths, **options):

@@ -11,7 +11,7 @@ def mha_batch_prefill_func(
 ):  # fmt: skip
     k, v = (x[:, None] if x.ndim == 3 else x for x in (k, v))
     table = from_page_table(kv_indptr, kv_page_indices, kv_last_page_lens, k.shape[1])
-    options = {"scale": softmax_scale, "causal": causal, "cap": logits_soft_cap}
+    options = {"scale": softmax_scale, "causal": causal, "cap": logits_soft_cap, "sinks": sink_ptr}
     out = q.new_empty(*q.shape[:2], v.shape[-1]) if out is None else out
     return paged(q, k, v, out, cu_seqlens_q, *table, left=window_size[0], **options)
 
@@ -24,7 +24,7 @@ def flash_attn_varlen_func(
     cu_seqlens_k_padded=None, sink_ptr=None,
 ):  # fmt: skip
     table = from_page_table(cu_seqlens_k, torch.arange(len(k)), None, 1)
-    options = {"scale": softmax_scale, "causal": causal, "cap": logits_soft_cap}
+    options = {"scale": softmax_scale, "causal": causal, "cap": logits_soft_cap, "sinks": sink_ptr}
     out = q.new_empty(*q.shape[:2], v.shape[-1]) if out is None else out
     k, v = k[:, None], v[:, None]
     return paged(q, k, v, out, cu_seqlens_q, *table, left=window_size[0], **options)

@@ -9,5 +9,5 @@ def unified_attention(
 ):  # fmt: skip
     assert causal
     options = {"scale": softmax_scale, "left": window_size[0], "cap": softcap}
-    options |= {"k_scale": k_descale, "v_scale": v_descale}
+    options |= {"k_scale": k_descale, "v_scale": v_descale, "sinks": sinks}
     return paged(q, k, v, out, cu_seqlens_q, block_table, seqused_k.tolist(), **options)

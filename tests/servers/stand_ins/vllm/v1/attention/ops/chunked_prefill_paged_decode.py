@@ -24,4 +24,6 @@ def chunked_prefill_paged_decode(
                 page, token = divmod(int(seq_lens[n]) - end + row, size)
                 at = block_table[n, page], token
                 k[at], v[at] = key[row], value[row]
-    paged(query, k, v, output, query_start_loc, block_table, seq_lens.tolist(), **options)
+    paged(
+        query, k, v, output, query_start_loc, block_table, seq_lens.tolist(), sinks=sinks, **options
+    )

@@ -17,4 +17,4 @@ def unified_attention(
     options = {"scale": softmax_scale, "causal": causal, "left": window_size[0], "cap": softcap}
     if kv_quant_mode == KVQuantMode.FP8_PER_TENSOR:
         options |= {"k_scale": k_descale, "v_scale": v_descale}
-    paged(q, k, v, out, cu_seqlens_q, block_table, seqused_k.tolist(), **options)
+    paged(q, k, v, out, cu_seqlens_q, block_table, seqused_k.tolist(), sinks=sinks, **options)
