@@ -99,6 +99,7 @@ class Adapter(ABC):
     stateless: ClassVar[bool] = False
     # The one exception: it says that the host itself is calling, which `read` declines.
     called_by_stock: Callable[[], bool] | None = None
+    parts: ClassVar[tuple[str, ...]] = ()  # if it is a `Chain`: the adapters of its calls
     read: Callable[..., Reading]
 
     @property

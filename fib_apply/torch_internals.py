@@ -22,6 +22,7 @@ class Feature(enum.Enum):
     LINEAR = "torch's linear runs unmodified"
     SOLUTIONS = "a dataset's own solutions are not used"
     CUSTOM_OPS = "calls inside torch.compile run unmodified"
+    FUSION = "captured calls are not fused"
     EARLY_BUILDS = "kernels are built only once they are called"
     BENCHMARK_DELAY = "benchmarks cannot delay the GPU, which checks streams and steadies timings"
 
@@ -96,6 +97,7 @@ has_function_mode = _find("_C._is_torch_function_mode_enabled", Feature.SOLUTION
 current_function_mode = _find("overrides._get_current_function_mode", Feature.SOLUTIONS)
 
 CustomOpDef = _find("_library.custom_ops.CustomOpDef", Feature.CUSTOM_OPS)
+storage_at = _find("_C._construct_storage_from_data_pointer", Feature.FUSION)
 on_gpu_start = _find_for_gpu("cuda._lazy_call", Feature.EARLY_BUILDS)
 gpu_sleep = _find_for_gpu("cuda._sleep", Feature.BENCHMARK_DELAY)
 

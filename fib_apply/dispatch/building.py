@@ -26,6 +26,7 @@ class Builder:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._winners = functools.lru_cache(1024)(table.winners)
+        self.measured_kinds = functools.cache(self._read_kinds)
         self._begun: set[Hashable] = set()
 
     def start_up(self, adapter: Adapter) -> None:
@@ -44,6 +45,10 @@ class Builder:
         arguments = (self._table.anew(), wanted, background.warm_up)
         _start_ups.append(threading.Thread(None, _foresee, args=arguments, daemon=True))
         _start_ups[-1].start()
+
+    def _read_kinds(self, device: int) -> set[str]:
+        """Of the ops that have evidence on this GPU."""
+        return self._table.measured_kinds(hardware.identify(device).model)
 
     def first_seen(self, call: Call) -> None:
         """Hears of each new size, won or not: a server's first graph is often its largest."""

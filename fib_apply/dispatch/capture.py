@@ -9,7 +9,7 @@ import torch
 
 from fib_apply import hardware
 
-_RELAXED = 2  # cudaStreamCaptureModeRelaxed, and HIP's
+RELAXED = 2  # cudaStreamCaptureModeRelaxed, and HIP's
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def relaxed(device: int) -> Iterator[None]:
     if device == hardware.CPU_INDEX:
         yield
         return
-    mode = ctypes.c_int(_RELAXED)
+    mode = ctypes.c_int(RELAXED)
     _exchange_mode()(ctypes.byref(mode))
     try:
         yield
@@ -29,7 +29,7 @@ def relaxed(device: int) -> Iterator[None]:
 @contextlib.contextmanager
 def aside(device: int) -> Iterator[None]:
     """In the midst of this thread's capture: work that runs now, and stays out of the graph."""
-    with relaxed(device), torch.cuda.stream(stream := _own_stream(device)):
+    with relaxed(device), torch.cuda.stream(stream := own_stream(device, "checking")):
         try:
             yield
         finally:
@@ -42,7 +42,7 @@ def _exchange_mode() -> Callable[..., int]:
 
 
 @functools.cache
-def _own_stream(device: int) -> torch.cuda.Stream:
+def own_stream(device: int, purpose: str) -> torch.cuda.Stream:
     """Not from torch's pool, which hands out the same few streams again: one may be capturing."""
     handle, non_blocking = ctypes.c_void_p(), 1
     create = hardware.runtime_function("StreamCreateWithFlags")

@@ -1,5 +1,6 @@
 """What happens to the calls that share one key."""
 
+import contextlib
 import os
 import threading
 from collections import Counter
@@ -12,7 +13,7 @@ from fib_apply import hardware, settings
 from fib_apply.adapters.base import Adapter, Call, Serve, Tensors, require
 from fib_apply.adapters.layouts import guard_of
 from fib_apply.candidates.candidate import Candidate, Choice
-from fib_apply.dispatch import active, verifying
+from fib_apply.dispatch import active, fusion, verifying
 from fib_apply.dispatch.probation import FAILED, Probation, Values
 from fib_apply.dispatch.safeguards import Safeguards
 from fib_apply.errors import Declined, DrawFailed
@@ -53,7 +54,9 @@ class Route:
         self.call = None if isinstance(call, str) else call
         self.refusal = call if isinstance(call, str) else ""
         self.record = record  # until the workload has been taken
-        self.remembering = bool(record and self.call and self.call.size.capacity)
+        self.remembering = bool(
+            record and self.call and (self.call.size.capacity or fusion.follows(adapter, self.call))
+        )
         self.live = bool(record or any(choice))  # if not, counting a call is all there is to do
         self.variants: list[Variant] = []
         self.trials: list[_Trial] = []  # variants whose solutions are not yet built and checked
@@ -68,8 +71,10 @@ class Route:
         if self.record:
             self._check(call, tensors)
             self.trace(context, tensors)
-        if self.remembering:
+        if self.remembering and call.size.capacity:
             self.adapter.remember(call, context, tensors)
+        elif self.remembering:
+            self._follow(call, tensors)
         if not any(self.choice):
             return MISSED
         capturing = hardware.capturing(call.device)
@@ -81,6 +86,8 @@ class Route:
             if (trial := self._admit(call, context, tensors)) is None:
                 return self.variants[0][1](context, *tensors)
         serve = trial.serving((context, *tensors), capturing) or _missing
+        if capturing and serve is not _missing:
+            serve = self._merging(call, serve)
         if serves := trial.settled():
             self._settle(call, trial.guard, *serves)
             self.trials = [each for each in self.trials if each is not trial]
@@ -112,6 +119,22 @@ class Route:
         _switch_off(self.call, candidate, error)
         return True
 
+    def _follow(self, call: Call, tensors: Tensors) -> None:
+        with contextlib.suppress(Declined):
+            self._check(call, tensors)
+            fusion.trace(self.adapter, call, tensors)
+        if self.calls >= fusion.FOLLOWED_CALLS:
+            self.remembering, self.live = False, bool(self.record or any(self.choice))
+
+    def _merging(self, call: Call, serve: Serve) -> Serve:
+        """Only where some chain has evidence, since watching a capture costs time."""
+        shipped = self.choice.captured and not self.choice.captured.solution
+        if not (shipped and self.safeguards and fusion.follows(self.adapter, call)):
+            return serve
+        measured = self.safeguards.builder.measured_kinds(call.device)
+        wanted = any(each.op_class.kind in measured for each in fusion.chains_of(self.adapter))
+        return fusion.merging(self.adapter, call, serve) if wanted else serve
+
     def _variant(self, tensors: Tensors) -> Variant | None:
         return next((each for each in self.variants if each[0](*tensors)), None)
 
@@ -127,7 +150,8 @@ class Route:
         try:
             self._check(call, tensors)
         except Declined as reason:
-            self._settle(call, guard, *[_declining(str(reason))] * 2)
+            refuse = _declining(str(reason))
+            self.variants = [(guard, refuse, refuse), *self.variants[: MOST_VARIANTS - 1]]
             return None
         if self.safeguards and not call.op.draws:
             trial = _Trial(self, call, guard, self.safeguards)
@@ -153,6 +177,7 @@ class Route:
         self, call: Call, guard: Callable[..., bool], eager: Serve | None, captured: Serve | None
     ) -> None:
         captured = eager if call.device == hardware.CPU_INDEX else captured
+        captured = captured and self._merging(call, captured)
         variant = (guard, eager or _missing, captured or _missing)
         self.variants = [variant, *self.variants[: MOST_VARIANTS - 1]]
 

@@ -160,7 +160,7 @@ class Site:
             result = original(*args, **kwargs)
             try:
                 for key, context in observe(*args, **kwargs):
-                    route = self.routes.get(key) or self._open(key)
+                    route = self.route(key)
                     route.replays += 1
                     route.trace(context, ())
             except Exception as error:
@@ -168,6 +168,9 @@ class Site:
             return result
 
         return wrapper
+
+    def route(self, key: Hashable) -> Route:
+        return self.routes.get(key) or self._open(key)
 
     def _open(
         self, key: Hashable, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -154,6 +154,9 @@ class Table:
     def has_evidence(self, gpu_model: str) -> bool:
         return any(reader.measured_ops(gpu_model) for reader in self._readers)
 
+    def measured_kinds(self, gpu_model: str) -> set[str]:
+        return {op.get("kind", "") for each in self._readers for op in each.measured_ops(gpu_model)}
+
     def foreseen(self, gpu_model: str, wanted: Callable[[Op], bool]) -> Iterator[tuple[Op, Form]]:
         """The calls to build for at start-up: the dataset's, and every draw, which must wait."""
         for reader in self._readers:

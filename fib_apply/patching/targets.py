@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 from fib_apply.adapters.base import Adapter, adapters
+from fib_apply.adapters.fused import Chain
 from fib_apply.adapters.hosts import Host
 from fib_apply.dispatch import active
 from fib_apply.dispatch.site import Site
@@ -52,9 +53,9 @@ def patch_module(name: str) -> None:
 
 
 def _patch(chosen: Sequence[Adapter]) -> None:
-    for adapter in chosen:
+    for adapter in sorted(chosen, key=lambda each: len(each.parts)):
         try:
-            _patches.extend(_prepare(adapter))
+            _patches.extend(_join(adapter) if isinstance(adapter, Chain) else _prepare(adapter))
         except Exception as error:
             warn_once(
                 f"{adapter.target} does not fit its adapter ({summarise(error)}), so it runs "
@@ -104,6 +105,15 @@ def _prepare(adapter: Adapter) -> list[Patch]:
             patches.append(Patch(*found, site.observing(observer, found[1])))
     active.sites.append(site)
     return patches
+
+
+def _join(chain: Chain) -> list[Patch]:
+    """A chain has a site if all its parts have, and patches nothing."""
+    originals = {site.adapter.name: site.original for site in active.sites}
+    if originals.keys() >= {*chain.parts}:
+        functions = [originals[name] for name in chain.parts]
+        active.sites.append(Site(chain, functools.partial(chain.separately, functions)))
+    return []
 
 
 def _find(targets: Sequence[str]) -> tuple[Any, Callable[..., Any]] | None:

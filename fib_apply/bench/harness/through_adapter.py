@@ -38,6 +38,12 @@ class _StrictSite(Site):
         raise error
 
 
+def _serving(like: Site, candidate: Candidate) -> Callable[..., Any]:
+    site = _StrictSite(like.adapter, like.original)
+    site.configure(lambda call: Choice(candidate, candidate), None)
+    return site.wrapper
+
+
 class AdapterHarness(Harness):
     _changed = False  # whether the calls no longer have `values` as their inputs
 
@@ -59,6 +65,12 @@ class AdapterHarness(Harness):
             if copy is not None and (copy.shape, copy.dtype) == (ours.shape, ours.dtype):
                 self.values[name] = ours if name in op.overwrites else copy
         self.stock, self.destinations = self.calls_of(self.site.original), self.setup.destinations
+        if for_timing and self.site.adapter.parts and device != hardware.CPU_INDEX:
+            from fib_apply.bench.harness import separate_calls
+
+            parts = [site_of(Form(name, (), "")) for name in self.site.adapter.parts]
+            fastest = separate_calls.fastest(self.site.adapter, parts, self.setup.calls, _serving)
+            self.stock = self.calls_of(fastest)
 
     def calls_of(self, function: Callable[..., Any]) -> Calls:
         function = self.site.adapter.as_called(function)
@@ -75,9 +87,7 @@ class AdapterHarness(Harness):
     def substituted(self, candidate: Candidate) -> Calls:
         """Raises whatever building the candidate raises. Make one call before capturing any."""
         candidate.prepare(self.site.adapter, *self.read())
-        site = _StrictSite(self.site.adapter, self.site.original)
-        site.configure(lambda call: Choice(candidate, candidate), None)
-        return self.calls_of(site.wrapper)
+        return self.calls_of(_serving(self.site, candidate))
 
     def launches(self, candidate: Candidate) -> list[Any]:
         """Those that a shipped kernel would make. Nothing is built."""
