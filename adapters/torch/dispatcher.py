@@ -19,6 +19,7 @@ NAME, PARAMETERS = "aten::linear", "Tensor input, Tensor weight, Tensor? bias=No
 # those calls. A kernel for CUDA itself would make torch.compile keep linear whole.
 KEYS = ("AutogradCUDA", "AutogradCPU", "BackendSelect")
 _COMPOSITE = getattr(DispatchKey, "CompositeImplicitAutograd", None)  # None if linear stays off
+_PLAIN, _STRIDED = (Tensor, torch.nn.Parameter), torch.strided
 
 
 def own_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,6 +27,14 @@ def own_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     key = _COMPOSITE
     if input.is_nested or weight.is_nested:
         key = DispatchKey.NestedTensorCUDA if input.is_cuda else DispatchKey.NestedTensorCPU
+    elif (
+        type(input) is Tensor
+        and type(weight) in _PLAIN
+        and (bias is None or type(bias) in _PLAIN)
+        and input.ndim == weight.ndim == 2
+        and input.layout is _STRIDED
+    ):  # what torch makes of matrices. Going back into the dispatcher costs 2 µs more
+        return input.matmul(weight.t()) if bias is None else bias.addmm(input, weight.t())
     result: Tensor = linear_at_key(key, input, weight, bias)
     return result
 
