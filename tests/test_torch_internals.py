@@ -33,6 +33,7 @@ GPU_NEEDS = {
         _C._cuda_isCurrentStreamCapturing _C._cuda_getCurrentRawStream
         _C._dynamo.guards._empty_strided_cuda""",
     "kernels are built": "cuda._lazy_call",
+    "captured calls": "_C._construct_storage_from_data_pointer",
     "benchmarks": "cuda._sleep",
 }
 LOST, GPU_LOST = (

@@ -13,6 +13,7 @@ import operator
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -57,10 +58,12 @@ def serve():
 
 def gpu_build():
     """Whether flashinfer is patched."""
+    from fib_apply.adapters.base import adapters
     from fib_apply.bench.harness import timing
-    from fib_apply.dispatch import active
+    from fib_apply.dispatch import active, fusion
 
     timing.keep_busy(1)
+    fusion.follows(adapters()["rmsnorm"], SimpleNamespace(device=0))
     active.once_a_gpu_is_used(list)
     return "fib_apply" in Path(sys.modules["flashinfer"].rmsnorm.__code__.co_filename).parts
 

@@ -24,8 +24,10 @@ from fib_apply.errors import Building, Declined
 from fib_apply.evidence.failures import switched_off
 from fib_apply.log import summarise, warn_once
 
-# Tracing follows a shape for an engine's warm-up and capture, and only if graphs are that small.
-FOLLOWED_CALLS, FOLLOWED_ROWS = 256, 512
+# Tracing follows a shape's calls through a warm-up and a capture. Beside apply, where that would
+# delay requests, it follows only a model's first layers.
+FOLLOWED_CALLS, FOLLOWED_WHILE_SERVING = 512, 6
+FOLLOWED_ROWS = 512  # no graph is larger
 LONGEST_CHAIN = 3
 Link = tuple[Step, Serve]  # a captured call, and what served it
 
@@ -61,18 +63,21 @@ def follows(adapter: Adapter, call: Call) -> bool:
 
 def trace(adapter: Adapter, call: Call, tensors: Tensors) -> None:
     """Records each chain that ends in this call."""
-    steps, _thread.traced = _thread.traced, ()
-    if len(tensors[0]) <= FOLLOWED_ROWS:
-        _thread.traced = steps = [*steps[1 - LONGEST_CHAIN :], _unowned(adapter, call, tensors)]
-        for start in range(len(steps) - 1):
-            with contextlib.suppress(Declined):
-                site, op, inputs = _join(steps[start:])
-                # An engine captures its largest graph first, and the smaller ones will follow.
-                route = site.route((op, min(len(inputs[0]), op.rungs[-1]), call.device))
-                require(route.call, route.refusal)
-                site.adapter.check(route.call, inputs)
-                route.calls += not site.choose or not hardware.capturing(call.device)
-                route.trace(None, inputs)
+    _thread.traced = steps = [
+        *_thread.traced[1 - LONGEST_CHAIN :],
+        _unowned(adapter, call, tensors),
+    ]
+    for start in range(len(steps) - 1):
+        with contextlib.suppress(Declined):
+            site, op, inputs = _join(steps[start:])
+            # An engine captures its largest graph first, and the smaller ones will follow.
+            rows = min(len(inputs[0]), op.rungs[-1])
+            route = site.route((op, rows, call.device))
+            require(route.call, route.refusal)
+            site.adapter.check(route.call, inputs)
+            counts_for_a_graph = rows == len(inputs[0]) and not site.choose  # or merging counts it
+            route.calls += counts_for_a_graph or not hardware.capturing(call.device)
+            route.trace(None, inputs)
 
 
 def merging(adapter: Adapter, call: Call, serve: Serve) -> Serve:

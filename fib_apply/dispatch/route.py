@@ -120,11 +120,14 @@ class Route:
         return True
 
     def _follow(self, call: Call, tensors: Tensors) -> None:
+        most = 0
         with contextlib.suppress(Declined):
             self._check(call, tensors)
-            fusion.trace(self.adapter, call, tensors)
-        if self.calls >= fusion.FOLLOWED_CALLS:
-            self.remembering, self.live = False, bool(self.record or any(self.choice))
+            if len(tensors[0]) <= fusion.FOLLOWED_ROWS:
+                most = fusion.FOLLOWED_WHILE_SERVING if self.safeguards else fusion.FOLLOWED_CALLS
+                fusion.trace(self.adapter, call, tensors)
+        if self.calls >= most and not self.record:
+            self.remembering, self.live = False, any(self.choice)
 
     def _merging(self, call: Call, serve: Serve) -> Serve:
         """Only where some chain has evidence, since watching a capture costs time."""

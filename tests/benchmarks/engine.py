@@ -8,6 +8,7 @@ run only fills the engine's and flashinfer's own caches, which both sides then s
 
 import argparse
 import json
+import math
 import operator
 import os
 import shutil
@@ -24,6 +25,7 @@ SWITCHES = {
     "default": {"FIB_ENABLE_APPLY": "1"},
     "all": {"FIB_ENABLE_APPLY": "1", "FIB_PATCH_TORCH": "1", "FIB_APPLY_SAMPLING": "1"},
 }
+SWITCHES["autotune"] = SWITCHES["all"] | {"FIB_AUTOTUNE": "1"}
 RUNS = "first,stock,all-cold,all-warm,default-cold,default-warm,stock"
 
 
@@ -47,7 +49,7 @@ def table(rows):
     stock = [row for row in rows if row["side"] == "stock"] or rows[:1]
     usual = {name: statistics.mean(row[name] for row in stock) for name in engine_run.TRAFFIC}
     usual_steps = [*map(statistics.mean, zip(*(row["steps"] for row in stock), strict=True))]
-    facts = ["Start", "Slowest step", "Most added to a step", "Longest launch", "Same first tokens"]
+    facts = ["Start", "Slowest step", "Most added to a step", "Longest launch", "Logits differ by"]
     yield f"| Run | {' | '.join([*usual, *facts])} | Served by | All built by |"
     yield "|---" * (len(usual) + len(facts) + 3) + "|"
     for row in rows:
@@ -55,8 +57,8 @@ def table(rows):
         added = max(map(operator.sub, row["steps"], usual_steps))
         cells.append(f"{row['start']:.1f} s")
         cells += [f"{each:.2f} s" for each in (max(row["steps"]), added, max(row["launching"]))]
-        pairs = [*zip(row["greedy"], stock[0]["greedy"], strict=True)]
-        cells.append(f"{sum(ours[0] == theirs[0] for ours, theirs in pairs)} of {len(pairs)}")
+        theirs = stock[0]["logits"]
+        cells.append(f"{math.dist(row['logits'], theirs) / math.hypot(*theirs):.1%}")
         cells += [f"{row[name]:.0f} s" if name in row else "" for name in ("served by", "built by")]
         yield f"| {' | '.join(cells)} |"
 

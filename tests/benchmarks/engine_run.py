@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 COMMON = {"hidden_act": "silu", "num_key_value_heads": 8, "head_dim": 128}
 COMMON |= {"max_position_embeddings": 8192}
@@ -22,6 +23,10 @@ MODELS = {
     | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28}
     | {"num_attention_heads": 16, "vocab_size": 151936, "tie_word_embeddings": True}
     | {"rms_norm_eps": 1e-6, "rope_theta": 1000000},
+    "qwen2.5-1.5b": {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+    | {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
+    | {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 151936}
+    | {"tie_word_embeddings": True, "rms_norm_eps": 1e-6, "rope_theta": 1000000},
 }
 # Requests, and the ranges of their prompts' and their answers' lengths.
 TRAFFIC = {
@@ -72,7 +77,7 @@ def start(model, folder, calls, answered):
 
 
 def serve(llm, count, prompt, answer, temperature=0.6):
-    """Tokens a second, and the tokens."""
+    """Tokens a second."""
     import torch
     from minisgl.core import SamplingParams
 
@@ -84,9 +89,23 @@ def serve(llm, count, prompt, answer, temperature=0.6):
     ]
     torch.cuda.synchronize()
     began = time.time()
-    answers = llm.generate(prompts, wishes)
-    rate = sum(each.max_tokens for each in wishes) / (time.time() - began)
-    return rate, [each["token_ids"] for each in answers]
+    llm.generate(prompts, wishes)
+    return sum(each.max_tokens for each in wishes) / (time.time() - began)
+
+
+def logits(llm, count):
+    """Some of the first request's, in each of a few steps. Every run is fed the same tokens."""
+    import torch
+    from minisgl.engine.sample import Sampler
+
+    def noting(sampler, values, wishes):
+        seen.append(values[0, :1024].float().clone())
+        return torch.full(values.shape[:1], 100 + len(seen), device=values.device)
+
+    seen = []
+    with mock.patch.object(Sampler, "sample", noting):
+        serve(llm, count, (300, 300), (6, 6))
+    return torch.cat(seen[:6]).tolist()
 
 
 def main(model, out, launched):
@@ -95,14 +114,15 @@ def main(model, out, launched):
         llm = start(model, folder, calls, answered)
     row = {"start": time.time() - float(launched)}
     random.seed(0)
-    row["greedy"] = serve(llm, 8, (20, 600), (16, 16), temperature=0)[1]
+    serve(llm, 8, (20, 600), (16, 16), temperature=0)
     serve(llm, 4, (100, 200), (8, 8))
-    row |= {name: serve(llm, *shape)[0] for name, shape in TRAFFIC.items()}
+    row |= {name: serve(llm, *shape) for name, shape in TRAFFIC.items()}
     row["served by"] = time.time() - float(launched)
     row["launching"] = [ended - began for began, ended in calls]
     # A step is queued while the one before runs, so it lasts from that one's tokens to its own.
     ready = [max(began, last) for (began, _), last in zip(calls, [0, *answered], strict=False)]
     row["steps"] = [end - start for start, end in zip(ready, answered, strict=True)]
+    row["logits"] = logits(llm, 1) + logits(llm, 16)
     if fib_apply := sys.modules.get("fib_apply"):
         fib_apply.wait_for_builds()
         row |= {"built by": time.time() - float(launched), "stats": fib_apply.stats()}

@@ -28,7 +28,7 @@ from tests.evidence.measured import Dataset
 from tests.substitution import DEVICE, normal, shipped, substituting
 from tests.tracing.calls import on_the_cpu_back_end
 
-DETERMINISTIC = [name for name, each in adapters().items() if not each.op_class.draws]
+DETERMINISTIC = [name for name, x in adapters().items() if not (x.op_class.draws or x.parts)]
 
 
 @pytest.fixture(autouse=True)

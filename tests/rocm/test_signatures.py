@@ -27,7 +27,7 @@ def hooks(request):
     if not SIGNATURES.exists():
         pytest.skip("flashinfer's signatures are not beside this checkout")
     release, found = json.loads(SIGNATURES.read_text())[request.param], {}
-    for adapter in adapters().values():
+    for adapter in (each for each in adapters().values() if not each.parts):
         wanted = [([adapter.target], adapter.read, adapter.ignored)]
         wanted += [(each.targets, each.observe, each.ignored) for each in adapter.observers()]
         for targets, receiver, ignored in wanted:
