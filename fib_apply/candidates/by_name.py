@@ -90,7 +90,7 @@ def _bound(candidate: Candidate, op: Op, examples: Sequence[Any], wait: bool) ->
         if changing:
             scalars = (changing.get(id(x)) or recorded.source(x) for x in group[0].scalars)
             arguments.append(f"supply=lambda: ({', '.join(scalars)},)")
-        lines.append(f"{recorded.source(_launcher(group, wait))}({', '.join(arguments)})")
+        lines.append(f"{recorded.source(launcher_for(group, wait))}({', '.join(arguments)})")
     head = f"def function({', '.join(values)}, out=None):"
     source = "\n    ".join([head, *lines, f"return {recorded.source(tuple(outputs))}"])
     exec(_compile(source, f"<{candidate.name}>", "exec"), recorded.scope)
@@ -109,10 +109,10 @@ def _holds(whole: Tensor, part: Tensor) -> bool:
     return 0 <= part.data_ptr() - whole.data_ptr() < whole.nbytes
 
 
-def _launcher(group: Sequence[Launch], wait: bool) -> Callable[..., None]:
+def launcher_for(group: Sequence[Launch], wait: bool = True) -> Callable[..., None]:
     """A decode step's shapes are seldom those of the last, but its launches mostly are."""
     tensors = [(tensor.dtype, tensor.device) for tensor in group[0].tensors]
-    facts = [(each.grid, each.scalars, each.keywords) for each in group]
+    facts = [(each.grid, each.scalars, each.keywords, each.varying) for each in group]
     key = (wait, *(id(each.kernel) for each in group), repr([tensors, facts]))
     if (found := _launchers.get(key)) is None:
         if len(_launchers) >= MOST_KEPT:

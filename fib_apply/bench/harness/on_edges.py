@@ -14,6 +14,7 @@ import torch
 from fib_apply.bench.checks.checker import guarded
 from fib_apply.bench.checks.guard_bands import GuardBands
 from fib_apply.bench.checks.judging import Judge
+from fib_apply.bench.harness import timing
 from fib_apply.bench.harness.base import Tensors, default_device
 from fib_apply.bench.harness.by_definition import OpHarness, Values
 from fib_apply.data import Definition
@@ -24,6 +25,7 @@ from fib_apply.ops.sizes import Case
 # Signed or not, a 32-bit offset past this wraps to the start of the same tensor. So a faulty
 # solution reads or writes other pages of that, and does not fault the device.
 FAR = 1 << 32
+BLOCK = 1 << 29  # far caches are multiples of this, so that torch can use their memory again
 SPARE_BYTES = 2 << 30  # for the reference and the solution, beside far caches
 
 
@@ -51,7 +53,9 @@ class EdgeHarness(OpHarness):
         if needed + SPARE_BYTES > free_bytes(self._device):
             raise NoRoom
         for name, cache in caches.items():
-            whole = self.far[name] = cache.new_empty(first + len(cache), *cache.shape[1:])
+            count = (first + len(cache)) * cache[0].numel()
+            block = cache.new_empty(-(-count // BLOCK) * BLOCK)
+            whole = self.far[name] = block[:count].view(-1, *cache.shape[1:])
             make_stale(whole[: len(cache) + 1])  # where wrapped offsets land
             self._values[name] = whole[first:].copy_(cache)
             self.far[indices[name]] = self._values[indices[name]] + first
@@ -86,12 +90,12 @@ def harness_on(
     except torch.OutOfMemoryError:
         raise NoRoom from None
     finally:
-        # Whoever still refers to them. Torch's pool must not keep them either, since a graph's
-        # capture cannot draw on that. After a device error, the error to report is the first.
+        # Whoever still refers to them. A graph's capture cannot draw on torch's pool, so that
+        # must leave room too. After a device error, the error to report is the first.
         with contextlib.suppress(RuntimeError):
             for name in harness.far.keys() & op.looked_up:
                 harness.far[name].untyped_storage().resize_(0)
-            torch.cuda.empty_cache()
+            timing.make_room(2 * FAR)
 
 
 def occasion_of(op: Op, edge: Edge, case: Case) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fib_apply.adapters.base import Adapter, Call, Serve, Tensors
 from fib_apply.bench.checks.checker import Checker, guarded
 from fib_apply.bench.checks.guard_bands import GuardBands
 from fib_apply.bench.harness import clocks, draws, on_edges, search, timing
@@ -25,6 +26,7 @@ from fib_apply.bench.harness.timing import Calls, device_is_spoiled
 from fib_apply.bench.scheduling import compiling
 from fib_apply.bench.scheduling.jobs import Job, Point
 from fib_apply.bench.scheduling.messages import Attempt, Order, Progress
+from fib_apply.candidates.by_name import launcher_for
 from fib_apply.candidates.candidate import Candidate
 from fib_apply.data import EvaluationStatus
 from fib_apply.errors import Declined
@@ -40,6 +42,15 @@ SEARCH_ROUNDS = 3
 # A reference that takes a millisecond, and this many times as long as ours, needs no more timing.
 FAR_BEHIND = 5
 SEARCH_SHARE = 0.4  # of the progress bar
+
+
+class _Configuration(Candidate):
+    """One size's dozen harnesses share their launches, and binding those costs more than a check."""
+
+    def prepare(
+        self, adapter: Adapter, call: Call, context: Any, tensors: Tensors, wait: bool = True
+    ) -> Serve:
+        return self.with_launches(launcher_for, adapter, call, context, tensors)
 
 
 class Sweep(JobRun):
@@ -84,7 +95,7 @@ class Sweep(JobRun):
         kernel, recorder = kernels()[self.job.name], self.recorder
         recorder.recall(self.order.history, kernel.digest)
         configs = (c for c in kernel.space(recorder.gpu.arch) if c not in self.order.excluded)
-        candidates = (Candidate(kernel.name, kernel.digest, each) for each in configs)
+        candidates = (_Configuration(kernel.name, kernel.digest, each) for each in configs)
         return [each for each in candidates if not recorder.has_failed(each)]
 
     def _search(self, candidates: list[Candidate]) -> dict[Candidate, Sequence[int]]:
@@ -198,6 +209,7 @@ class Sweep(JobRun):
     def _built(self, harness: KernelHarness, warm: bool = False) -> dict[Candidate, Calls]:
         """Those that build and, if they are to be `warm`, survive a first call."""
         sides, wanted = {}, [each for each in self.checkers if each not in self.failed]
+        timing.make_room()
         if self.on_gpu and len(wanted) > 1:
             compiling.compile_all(_launches(wanted, harness))
         for each in wanted:

@@ -5,6 +5,7 @@ Capturing needs the current stream to be a side stream: see `use_side_stream`.
 """
 
 import functools
+import gc
 import itertools
 import statistics
 import time
@@ -25,6 +26,7 @@ HEAD_START_MICROSECONDS = 500  # for the host, whose delays must not count as th
 CYCLES_PER_MICROSECOND = 2000  # roughly
 # MI300's L2_cache_size is one chiplet's. Behind it lie 256 MiB of Infinity Cache.
 AMD_COLD_BYTES = 512 << 20
+ROOM_BYTES = 1 << 30  # for binaries, graphs and what those allocate
 
 
 def cold_bytes(device: int) -> int:
@@ -48,6 +50,13 @@ def use_side_stream() -> None:
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def make_room(nbytes: int = ROOM_BYTES) -> None:
+    """Only if memory is short, since torch must then ask the driver for every block again."""
+    if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] < nbytes:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def keep_busy(microseconds: float) -> None:

@@ -8,6 +8,7 @@ has gone, however that happened, and to end the process.
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import os
 import pickle
@@ -133,6 +134,8 @@ def _serve(connection: Any, control: Any, compiles: bool) -> int:
         from fib_apply.bench.scheduling import compiling
 
         compiling.fork_compilers(become_compiler)
+    if compiles:  # host tensors are small, and threads would wait for the compilers' cores
+        torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     timing.use_side_stream()
     torch.seed()
@@ -154,6 +157,8 @@ def _work(order: Order, fetch: Callable[[str], bytes], send: Callable[[Any], Non
         return SolutionRun(job, order, send, fetch).run()
     from fib_apply.bench.harness.sweep import Sweep  # which imports Triton
 
+    if not gc.get_freeze_count():  # or each collection would walk through torch and the host
+        gc.freeze()
     for each in order.ahead:
         if each not in _looked_at:
             _looked_at.add(each)
