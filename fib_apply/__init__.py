@@ -5,6 +5,7 @@ until FIB_ENABLE_TRACING=1, FIB_ENABLE_APPLY=1 or the functions below switch the
 """
 
 import logging
+import os
 from typing import TYPE_CHECKING
 
 from fib_apply import lazy, log, settings, usage
@@ -98,6 +99,10 @@ for _toggle, _enable in ((settings.APPLY, enable_apply), (settings.TRACING, enab
     if settings.toggle(_toggle):
         _enable()
         usage.watch()
+if _folder := os.environ.get(settings.STEPS):
+    from fib_apply.tracing import steps as _steps
+
+    _steps.watch(_folder)
 if settings.toggle(settings.AUTOTUNE):
     from fib_apply import autotune as _autotune
 

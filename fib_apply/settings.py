@@ -40,6 +40,7 @@ VARIABLES = (
         AUTOTUNE_SECONDS,
     ),
 )
+STEPS = "_FIB_STEPS"  # where the command of `fib-apply tune` notes its steps
 _NAMED = "_FIB_UNKNOWN_VARIABLES"  # so that descendants do not repeat a warning
 SHIPPED_DATASET = Path(__file__).parent / "dataset"
 

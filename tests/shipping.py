@@ -18,55 +18,16 @@ from pathlib import Path
 import orjson
 
 from fib_apply import settings
-from fib_apply.candidates.candidate import Candidate
 from fib_apply.data import TraceSet, files
-from fib_apply.evidence import ranges, table
+from fib_apply.evidence.pruning import Records
 from fib_apply.evidence.records import Evidence
-from fib_apply.evidence.serving import telling_sizes
 from fib_apply.fingerprint import text_digest
 from fib_apply.kernels.launch.catalog import FINGERPRINTS, kernels
-from fib_apply.ops.sizes import Size
 
 MARGIN = settings.DEFAULT_MIN_SPEEDUP
 
 
-class Sweep:
-    """The records of one op, form and run. Sets hold their ids."""
-
-    def __init__(self, measured: list[Evidence]) -> None:
-        self.measured, by_config = measured, defaultdict(list)
-        for each in measured:
-            by_config[str(each.config)].append(each)
-        self.records = {Candidate("", "", found[0].config): found for found in by_config.values()}
-        self.has_lengths = any(each.longest > 1 for each in measured)
-        points = {(each.rows, each.length) for each in measured}
-        self.sizes = telling_sizes(points, self.has_lengths, "graph" in measured[0].form.flags)
-
-    def curves(self, kept: set[int]) -> dict[Candidate, ranges.Curve]:
-        records = self.records.items()
-        return {c: ranges.Curve(each for each in found if id(each) in kept) for c, found in records}
-
-    def choices(self, kept: set[int]) -> list[list[Candidate | None]]:
-        """Eager and captured, at each size."""
-        sweeps = [[*self.curves(kept).items()]]
-        return [[*map(ranges.fastest, table.weigh_modes(sweeps, n, MARGIN))] for n in self.sizes]
-
-    def deciding(self, wanted: set[int]) -> set[int]:
-        """Those that a choice rests on, and those without which some range would be wider."""
-        everything, kept = set(map(id, self.measured)), set(wanted)
-        whole = self.curves(everything)
-        for size, choices in zip(self.sizes, self.choices(everything), strict=True):
-            kept = kept.union(*(_support(whole[each], size) for each in filter(None, choices)))
-        for candidate, found in self.records.items():
-            while True:
-                left = self.curves(kept)[candidate]
-                pairs = ((_support(left, n), _support(whole[candidate], n)) for n in self.sizes)
-                before = next((old for new, old in pairs if new and new != old), None)
-                if before is None:
-                    break
-                kept |= before - kept or set(map(id, found))
-        return kept
-
+class Sweep(Records):
     def thinned(self, kept: set[int], standard: set[int]) -> set[int]:
         """Without each win that lies between two others, and is no less than the lesser of them."""
         choices = self.choices(kept)
@@ -92,11 +53,6 @@ def _wins(each: Evidence) -> tuple[float, float]:
     return each.device.ratio, max(each.device.ratio, each.host.ratio)
 
 
-def _support(curve: ranges.Curve, size: Size) -> set[int]:
-    support = curve.support(size, captured=False)
-    return set(map(id, support.evidence if support else ()))
-
-
 def pruned(lines: list[bytes], standard_uuids: set[str]) -> list[bytes]:
     traces = [orjson.loads(line) for line in lines]
     measured = [Evidence.model_validate(trace["evaluation"]["fib_apply"]) for trace in traces]
@@ -107,7 +63,7 @@ def pruned(lines: list[bytes], standard_uuids: set[str]) -> list[bytes]:
         sweep = sweeps[str(each.op), each.form, each.digest, each.sweep]
         sweep[trace["workload"]["uuid"], each.rows].append(each)
     for workloads in sweeps.values():
-        sweep = Sweep([*itertools.chain(*workloads.values())])
+        sweep = Sweep([*itertools.chain(*workloads.values())], MARGIN)
         fastest = {key: min(found, key=lambda x: x.device.ours) for key, found in workloads.items()}
         its = sweep.deciding(set(map(id, fastest.values())))
         standard = {id(each) for (uuid, _), each in fastest.items() if uuid in standard_uuids}

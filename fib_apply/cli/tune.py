@@ -6,6 +6,7 @@ dataset, and the last line is the command that uses it.
 """
 
 import argparse
+import contextlib
 import math
 import os
 import shlex
@@ -51,36 +52,20 @@ def main(options: argparse.Namespace) -> int:
     _check(options, command)
     traced_command = command or _model_command(options)
 
-    from fib_apply.bench.config import BenchmarkConfig
-    from fib_apply.bench.scheduling.workers import child_environment
+    from fib_apply.bench.scheduling.workers import LocalWorker
     from fib_apply.data import files
-    from fib_apply.report.terminal import run_and_report
-    from fib_apply.tuning import saving
-    from fib_apply.tuning.command import run
 
     root = _datasets.folder(options.local)
     files.require_own(root, ["definitions", "workloads", "counts", "evidence"])
     launcher = ["exec", *["--cpu"] * options.cpu, "--"]
-    before = saving.read_counts(root)
-    status = run(
-        [sys.executable, "-m", "fib_apply", *launcher, *traced_command],
-        child_environment(**{settings.TRACING: "1", settings.DATASET_PATH: str(root)}),
-        options.seconds,
-    )
-    counts = saving.counts_since(before, root)
-    if not command and status != 0:
-        raise UserError("the model's calls did not finish. Without a GPU, add --cpu.")
-    failure = f"the command ended with status {status}" if status else ""
-    if not counts:
-        raise UserError(f"{failure or 'the command ended'} before any call was traced")
-    if failure:
-        print(f"fib-apply: {failure}. The calls that it made are measured.", file=sys.stderr)
+    # The worker starts while the command runs, and holds no GPU memory until it is given work.
+    with contextlib.closing(LocalWorker()) as worker:
+        worker.launch()
+        from fib_apply.tuning import saving, stages
 
-    config = BenchmarkConfig(definitions=sorted({name for name, _ in counts}))
-    if not any(outcome.sizes for _, outcome in run_and_report(root, config, resume=True)):
-        raise UserError("no solution passed on the traced calls, or none could be measured")
-    switch = _switch(root, launcher + (command or ["COMMAND"]))
-    saving.show(saving.estimate(root, counts), bool(command), switch)
+        run = stages.trace(root, [*launcher, *traced_command], options.seconds, bool(command))
+        savings, steps = stages.measure(root, run, worker)
+    saving.show(savings, steps, bool(command), _switch(root, launcher + (command or ["COMMAND"])))
     return 0
 
 

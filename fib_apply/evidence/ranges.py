@@ -41,8 +41,8 @@ _CLOCKS = ("GPU time", "host time")
 class Curve:
     def __init__(self, measurements: Iterable[Evidence]) -> None:
         self._rows: dict[int, dict[int, list[Evidence]]] = {}
-        self.capturable, self.longest = True, 1
-        for each in measurements:
+        self.measurements, self.capturable, self.longest = [*measurements], True, 1
+        for each in self.measurements:
             self.capturable &= each.capturable
             self.longest = max(self.longest, each.longest)
             self._rows.setdefault(each.rows, {}).setdefault(each.length, []).append(each)

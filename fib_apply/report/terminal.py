@@ -16,6 +16,7 @@ from rich.text import Text
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.driver import Driver
 from fib_apply.bench.scheduling.messages import Label, Outcome
+from fib_apply.bench.scheduling.workers import LocalWorker
 from fib_apply.data import EvaluationStatus, TraceSet
 from fib_apply.log import visible
 
@@ -75,6 +76,7 @@ def run_and_report(
     resume: bool = False,
     quiet: bool = False,
     width: int = WIDE,
+    worker: LocalWorker | None = None,
 ) -> list[tuple[Label, Outcome]]:
     console, errors = plain_console(width=width), plain_console(stderr=True)
     errors.quiet = quiet
@@ -83,7 +85,8 @@ def run_and_report(
         *columns, console=errors, transient=True, disable=not errors.is_terminal
     ) as progress:
         task = progress.add_task("Reading the dataset", total=None)
-        with Driver(TraceSet.from_path(root), config or BenchmarkConfig(), save, resume) as driver:
+        dataset = TraceSet.from_path(root)
+        with Driver(dataset, config or BenchmarkConfig(), save, resume, worker) as driver:
             tickets = driver.plan()
             shares = [0.0] * len(tickets)
             unbegun = set(range(len(tickets)))

@@ -59,7 +59,9 @@ def representatives(traced: Iterable[Traced]) -> list[Traced]:
         groups[each.definition, each.call.op, each.call.form].append(each)
     for group in groups.values():
         ends = [end(group, key=lambda x: x.call.size[n]) for n in range(3) for end in (min, max)]
-        kept |= {(x.definition, x.workload.uuid): x for x in group[:MOST_FREQUENT] + ends}
+        by_rows = {each.call.size.rows: each for each in reversed(group)}
+        frequent = [each for each in group if by_rows[each.call.size.rows] is each][:MOST_FREQUENT]
+        kept |= {(x.definition, x.workload.uuid): x for x in frequent + ends}
     return [*kept.values()]
 
 

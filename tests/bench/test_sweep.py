@@ -57,7 +57,7 @@ def waits(op, config, gpu, inputs):
         (waits, "COMPILE_ERROR", "on the host"),
     ],
 )
-def test_a_faulty_kernel_is_refused(monkeypatch, from_inputs, status, log):
+def test_a_faulty_kernel_is_refused(monkeypatch, flashinfer, from_inputs, status, log):
     monkeypatch.setattr(rmsnorm, "from_inputs", from_inputs)
     found = refusal(FUSED, form=REFERENCE)
     assert found.status == status and log in found.log

@@ -59,14 +59,15 @@ class JobRun(ABC):
             return summarise(error)
         return None
 
-    def _points_left(self) -> dict[int, Point]:
-        """By their numbers. A replay wants only its own workload."""
+    def _points_left(self, measured: bool = False) -> dict[int, Point]:
+        """By their numbers, the `measured` ones too if asked. A replay wants only its own."""
         uuid = self.config.replay and self.config.replay.partition(":")[2]
         return {
             number: point
             for number, point in enumerate(self.job.points)
             if uuid in (None, point.workload.uuid)
-            and not (number in self.order.abandoned or self.recorder.has(point))
+            and number not in self.order.abandoned
+            and (measured or not self.recorder.has(point))
         }
 
     def _reseed(self) -> None:

@@ -78,7 +78,7 @@ def harness_on(
     op: Op, edge: Edge, definition: Definition | None = None
 ) -> Iterator[tuple[EdgeHarness, GuardBands]]:
     """With its guard bands. Raises NoRoom, also if the solution is what needs too much."""
-    if edge.far and not free_bytes(default_device()):
+    if edge.far and free_bytes(default_device()) < FAR * len(op.looked_up):
         raise NoRoom
     harness, bands = guarded(functools.partial(EdgeHarness, op, edge, definition))
     if not edge.far:

@@ -88,6 +88,11 @@ class Recorder:
         valid = self._entries if self._standalone else self._valid()
         return any(_key(entry.workload) == key for entry in valid)
 
+    def points_of(self, candidate: Candidate) -> set[int]:
+        """The numbers of those at which it has been measured."""
+        keys = {_key(e.workload) for e in self._entries if e.evidence.config == candidate.config}
+        return {n for n, point in enumerate(self.job.points) if _key(point.workload) in keys}
+
     def has_failed(self, candidate: Candidate) -> bool:
         return any(not e.passed and e.evidence.config == candidate.config for e in self._entries)
 

@@ -45,7 +45,7 @@ SEARCH_SHARE = 0.4  # of the progress bar
 
 
 class _Configuration(Candidate):
-    """One size's dozen harnesses share their launches, and binding those costs more than a check."""
+    """A size's dozen harnesses share their launches, which cost more to bind than to check."""
 
     def prepare(
         self, adapter: Adapter, call: Call, context: Any, tensors: Tensors, wait: bool = True
@@ -83,9 +83,13 @@ class Sweep(JobRun):
         return Sweep(job, self.order, self.send) if job.agrees else None
 
     def _measure_all(self) -> None:
-        candidates, left = self._candidates(), self._points_left()
-        regions = self._search(candidates) if left else {}
-        for index, point in left.items():
+        candidates = self._candidates()
+        regions = self._search(candidates) if self._points_left() else {}
+        for each, region in regions.items():
+            if earlier := self.recorder.points_of(each):  # its ranges must have no holes
+                span = range(min(*earlier, *region), max(*earlier, *region) + 1)
+                regions[each] = [index for index in span if index not in earlier]
+        for index, point in self._points_left(measured=True).items():
             with self._at(point, [each for each, region in regions.items() if index in region]):
                 if self.checkers:
                     self._measure()

@@ -44,9 +44,9 @@ class Driver:
         config: BenchmarkConfig,
         save: bool = True,
         resume: bool = False,
-        worker: Worker | None = None,
+        worker: LocalWorker | None = None,
     ) -> None:
-        """Without a `worker`, each GPU gets one."""
+        """Each GPU that `worker` sees is used: by default, all."""
         self._given = worker
         self.dataset, self.config, self.save, self.resume = dataset, config, save, resume
         self.selection = JobFilter(dataset, config.definitions or (), config.solutions or ())
@@ -152,12 +152,11 @@ class Driver:
             files.require_own(self.dataset.root, places)
 
     def _workers(self) -> list[Worker]:
-        if self._given:
-            return [self._given]
         if ray := self.config.ray:
             return self._resources.enter_context(cluster.workers_at("auto" if ray is True else ray))
         try:
-            return one_per_gpu(self._resources.enter_context(contextlib.closing(LocalWorker())))
+            first = contextlib.closing(self._given or LocalWorker())
+            return one_per_gpu(self._resources.enter_context(first))
         except Lost as error:
             raise UserError(f"no worker could be started: {error}") from None
 

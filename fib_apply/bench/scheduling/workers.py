@@ -52,11 +52,19 @@ class LocalWorker:
         self._closed, self._lock = False, threading.Lock()
 
     def start(self) -> Hello:
+        self.launch()
+        self._hello = self._hello or self._hear_supervisor()
+        assert self._hello
+        return self._hello
+
+    def launch(self) -> None:
+        """As `start`, but it does not wait."""
         with self._lock:
             if self._closed:
                 raise Lost("the run has been stopped")
-            if self._supervisor and self._hello:
-                return self._hello
+            if self._supervisor:
+                return
+            self._hello = None
             self._control, theirs = multiprocessing.Pipe()
             with theirs:
                 self._supervisor = subprocess.Popen(
@@ -68,9 +76,6 @@ class LocalWorker:
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the driver to handle
                 )
-        hello: Hello = self._hear_supervisor()
-        self._hello = hello
-        return hello
 
     def send(self, message: object) -> None:
         with contextlib.suppress(ConnectionError):  # the next `receive` will say why
