@@ -13,6 +13,7 @@ from torch import Tensor
 from fib_apply import hardware
 from fib_apply.adapters.base import Form, dtype_name, kv_dtype_name, number, require
 from fib_apply.adapters.flashinfer.plans import Plan
+from fib_apply.adapters.flashinfer.sink_wrappers import takes_sinks
 from fib_apply.errors import Declined
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import Prefill
@@ -38,8 +39,9 @@ def use_scratch(plan: Plan, device: int, room: int) -> None:
 
 def require_stock(wrapper: Any, *classes: Any) -> None:
     """A decode or prefill wrapper must compute what flashinfer's usually do."""
-    require(type(wrapper) in classes, "the wrapper is a subclass")
-    require(wrapper._jit_module is None, "the wrapper has a custom kernel")
+    if not takes_sinks(wrapper):
+        require(type(wrapper) in classes, "the wrapper is a subclass")
+        require(wrapper._jit_module is None, "the wrapper has a custom kernel")
     require(getattr(wrapper, "_batch_invariant", None) is None, "the wrapper is batch-invariant")
 
 

@@ -21,21 +21,35 @@ from fib_apply.adapters.base import (
     number,
     require,
 )
-from fib_apply.adapters.flashinfer import plans, prefill_plan
+from fib_apply.adapters.flashinfer import plans, prefill_plan, sink_wrappers
 from fib_apply.adapters.flashinfer.attention import planned_cap, scales, use_scratch, uses_alibi
 from fib_apply.adapters.flashinfer.decode_plan import AITER
 from fib_apply.adapters.flashinfer.plans import Plan, PlannedAdapter, accepted
 from fib_apply.adapters.flashinfer.prefill_run import PrefillAdapter, PrefillRun
-from fib_apply.adapters.flashinfer.runs import LSE, OUT, STACKED, given_flags
+from fib_apply.adapters.flashinfer.runs import (
+    LSE,
+    OUT,
+    SINKS,
+    STACKED,
+    given_flags,
+    require_sinks_as_planned,
+)
 from fib_apply.adapters.unplanned_setup import without_empty_requests
 from fib_apply.errors import Declined
 from fib_apply.ops import fp8
+from fib_apply.ops.base import Op
 from fib_apply.ops.prefill import PagedPrefill, Prefill, RaggedPrefill
 from fib_apply.ops.sizes import Case, power_above
 
 
 def _reading(
-    wrapper: Any, tensors: Tensors, given: int, out: Any, lse: Any, *options: Any
+    wrapper: Any,
+    tensors: Tensors,
+    given: int,
+    out: Any,
+    lse: Any,
+    *options: Any,
+    args: tuple[Any, ...] = (),
 ) -> Reading:
     """`options` are `return_lse`, the room for ragged keys, the window and the three scales."""
     plan = plans.current(wrapper)
@@ -48,9 +62,13 @@ def _reading(
     if lse is not None:
         require(not rows or lse.shape[0] == rows, "lse has an unexpected shape")
         given, tensors = given | LSE, (*tensors, lse)
+    sm_scale = wrapper._sm_scale
+    if args:
+        sinks, sm_scale = sink_wrappers.read(args, *options[3:5])
+        given, tensors = given | SINKS, (*tensors, sinks)
     key = (
         plan.kind, wrapper._causal, wrapper._pos_encoding_mode, wrapper._use_fp16_qk_reduction,
-        wrapper._window_left, wrapper._logits_soft_cap, wrapper._sm_scale, given, *options,
+        wrapper._window_left, wrapper._logits_soft_cap, sm_scale, given, *options,
     )  # fmt: skip
     return key, plan, tensors
 
@@ -66,6 +84,7 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
         causal, encoding, reduced, window, cap, sm_scale, given, *options = key[1:]
         return_lse, shape, asked_window, *qkv_scales = options
         op, size = kind.op, kind.size
+        require_sinks_as_planned(op, given, return_lse)
         require(not reduced, "use_fp16_qk_reduction was given")
         cap = number(cap or 0, "logits_soft_cap")
         require(uses_alibi(encoding, cap) == op.alibi, "the encoding differs from the planned one")
@@ -83,6 +102,7 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
         v_at = len(run.cache(tensors))  # the kernel finds stacked values by an offset
         new_out, new_lse = run.allocators(tensors[0])
         out_given, lse_given, return_lse = run.out_given, run.lse_given, run.return_lse
+        lse_given |= run.op.sinks  # which the kernel takes in its place
         q, partials = tensors[0], plan.partials
         example_out = tensors[v_at + 1] if out_given else new_out(1)
         operands = (q, tensors[1], tensors[v_at], example_out, partials, partials, *plan.operands)
@@ -120,7 +140,8 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
             table = [
                 x for name, x in _named(plan, not call.size.capacity).items() if name in wanted
             ]
-            return run.commit(call, tensors, function(q.contiguous(), k, v, *table, run.sm_scale))
+            results = function(q.contiguous(), k, v, *table, run.sm_scale, *run.sinks(tensors))
+            return run.commit(call, tensors, results)
 
         return serve
 
@@ -164,6 +185,12 @@ class PagedBatchPrefill(BatchPrefill):
     target = f"flashinfer.prefill:{PagedPrefill.api}.run"
     op_class = PagedPrefill
 
+    def observers(self) -> Sequence[Observer]:
+        return [*super().observers(), sink_wrappers.observer(sink_wrappers.PREFILL)]
+
+    def serves(self, op: Op) -> bool:
+        return super().serves(op) or sink_wrappers.serves(op, PagedPrefill, sink_wrappers.PREFILL)
+
     @staticmethod
     def read(
         self: Any,
@@ -176,6 +203,7 @@ class PagedBatchPrefill(BatchPrefill):
         return_lse: bool,
         q_scale: float | None = None,
         window_left: int | None = None,
+        args: tuple[Any, ...] = (),
     ) -> Reading:
         tensors: Tensors
         if type(paged_kv_cache) is tuple:
@@ -183,9 +211,8 @@ class PagedBatchPrefill(BatchPrefill):
             given, tensors = 0, (q, k, v)
         else:
             given, tensors = STACKED, (q, paged_kv_cache)
-        return _reading(
-            self, tensors, given, out, lse, return_lse, None, window_left, q_scale, k_scale, v_scale
-        )
+        options = (return_lse, None, window_left, q_scale, k_scale, v_scale)
+        return _reading(self, tensors, given, out, lse, *options, args=args)
 
     def free_axes(self, call: Call) -> Mapping[int, int]:
         return _rows_of(call.details)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters.base import require, require_like
-from fib_apply.adapters.flashinfer import schedules
+from fib_apply.adapters.flashinfer import schedules, sink_wrappers
 from fib_apply.adapters.flashinfer.attention import op_fields, paged_lengths, require_stock
 from fib_apply.adapters.flashinfer.plans import Plan, Plans, Replays, kind_of
 from fib_apply.errors import Declined
@@ -58,6 +58,7 @@ def _planned(
     options = (pos_encoding_mode, window_left, logits_soft_cap)
     fields = op_fields(head_dim, (num_qo_heads, num_kv_heads), dtypes, *options)
     op = _op_of(**fields, page_size=int(page_size), layout=self._kv_layout)
+    op = sink_wrappers.planned(self, op)
     require(backend != "fa3" or not (op.alibi or op.kv_dtype), "fa3 has no ALiBi or mixed dtypes")
     # flashinfer has just read these two on the host, so the device has nothing left to wait for.
     starts, filled = indptr.tolist(), last_page_len.tolist()
@@ -139,4 +140,5 @@ _FULL = [f"flashinfer.decode:{WRAPPER}.{name}" for name in ("_plan_impl", "plan"
 OBSERVERS = (
     PLANS.observer(_FULL, _planned, IGNORED),
     PLANS.observer(["flashinfer.decode:fast_decode_plan"], _planned_fast, IGNORED),
+    sink_wrappers.observer(sink_wrappers.DECODE),
 )

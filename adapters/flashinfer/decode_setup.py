@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import CallSetup, Copies, Form, Inputs
-from fib_apply.adapters.flashinfer import attention, schedules
+from fib_apply.adapters.flashinfer import attention, schedules, sink_wrappers
 from fib_apply.adapters.flashinfer.decode_plan import AITER, WRAPPER
 from fib_apply.adapters.layouts import lay_out
 from fib_apply.ops import fp8
@@ -64,7 +64,8 @@ def decode_setup(
     keywords |= attention.flag_keywords(form)
     if torch.version.hip and "enable_pdl" in inspect.signature(wrapper.run).parameters:
         keywords["enable_pdl"] = False  # or the ROCm port logs a warning, which would be timed
-    calls = [((wrapper, q, cache), keywords) for cache in caches]
+    extra = (operands.setdefault("sinks", inputs["sinks"]), inputs["sm_scale"]) if op.sinks else ()
+    calls = [((wrapper, q, cache, *extra), keywords) for cache in caches]
     graph = "graph" in form.flags
     return CallSetup(
         calls, operands, destinations, attention.named_results, replan if graph else None
@@ -91,4 +92,8 @@ def _wrapper(op: GqaDecode, form: Form, table: tuple[Tensor, ...]) -> Any:
         names = ("indptr", "indices", "last_page_len")
         options["use_cuda_graph"] = True
         options |= {f"paged_kv_{n}_buffer": t.clone() for n, t in zip(names, table, strict=True)}
-    return wrapper_class(attention.workspace(table[0].device), op.layout, **options)
+    workspace = attention.workspace(table[0].device)
+    if op.sinks:  # whose kernel is always one for tensor cores
+        del options["use_tensor_cores"]
+        return sink_wrappers.made_for(op, workspace, **{"backend": "fa2", **options})
+    return wrapper_class(workspace, op.layout, **options)

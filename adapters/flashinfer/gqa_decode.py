@@ -25,12 +25,21 @@ from fib_apply.adapters.base import (
     require,
     require_like,
 )
-from fib_apply.adapters.flashinfer import attention, decode_plan
+from fib_apply.adapters.flashinfer import attention, decode_plan, sink_wrappers
 from fib_apply.adapters.flashinfer.decode_setup import decode_setup, runnable
 from fib_apply.adapters.flashinfer.plans import Outline, Plan, PlannedAdapter, accepted
-from fib_apply.adapters.flashinfer.runs import LSE, OUT, STACKED, Run, given_flags
+from fib_apply.adapters.flashinfer.runs import (
+    LSE,
+    OUT,
+    SINKS,
+    STACKED,
+    Run,
+    given_flags,
+    require_sinks_as_planned,
+)
 from fib_apply.adapters.layouts import allocator, layout_of
 from fib_apply.ops import fp8
+from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.sizes import Case
 
@@ -54,6 +63,9 @@ class BatchDecode(PlannedAdapter):
     def observers(self) -> Sequence[Observer]:
         return decode_plan.OBSERVERS
 
+    def serves(self, op: Op) -> bool:
+        return super().serves(op) or sink_wrappers.serves(op, GqaDecode, sink_wrappers.DECODE)
+
     def forget(self) -> None:
         decode_plan.PLANS.forget()
 
@@ -69,6 +81,7 @@ class BatchDecode(PlannedAdapter):
         lse: Tensor | None,
         return_lse: bool,
         window_left: int | None = None,
+        args: tuple[Any, ...] = (),
     ) -> Reading:
         try:
             plan = self._fib_apply_plan
@@ -89,15 +102,20 @@ class BatchDecode(PlannedAdapter):
             given, tensors = STACKED | OUT, (q, paged_kv_cache, out)
         if lse is not None:
             given, tensors = given | LSE, (*tensors, lse)
+        sm_scale = self._sm_scale
+        if args:
+            sinks, sm_scale = sink_wrappers.read(args, q_scale, k_scale)
+            given, tensors = given | SINKS, (*tensors, sinks)
         key = (
             plan.kind, self._pos_encoding_mode, self._window_left, self._logits_soft_cap,
-            self._sm_scale, q_scale, k_scale, v_scale, window_left, given, return_lse,
+            sm_scale, q_scale, k_scale, v_scale, window_left, given, return_lse,
         )  # fmt: skip
         return key, plan, tensors
 
     def describe(self, key: Any) -> Call:
         kind = accepted(key[0])
         encoding, window, cap, *scales, asked_window, given, return_lse = key[1:]
+        require_sinks_as_planned(kind.op, given, return_lse)
         alibi = attention.uses_alibi(encoding, cap)
         require(alibi == kind.op.alibi, "the position encoding differs from the planned one")
         op = replace(kind.op, soft_cap=attention.planned_cap(kind.op, window, asked_window, cap))
@@ -120,6 +138,7 @@ class BatchDecode(PlannedAdapter):
         result = torch.empty_like(q, device="meta") if out is None else out
         require(result.is_contiguous(), "the output is not contiguous")
         run.check_destinations(out, lse, heads, call.device)
+        run.check_sinks(tensors, call.device)
 
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:
         return not call.details.split(tensors)[1].is_contiguous()
@@ -141,6 +160,7 @@ class BatchDecode(PlannedAdapter):
         )
         room = partials.numel()
         out_given, lse_given, return_lse = run.out_given, run.lse_given, run.return_lse
+        lse_given |= run.op.sinks  # which the kernel takes in its place
         new_out, new_lse = allocator(example_out), allocator(partials.new_empty(q.shape[:2]))
 
         def serve(plan: Plan, *tensors: Tensor) -> Any:
@@ -162,7 +182,8 @@ class BatchDecode(PlannedAdapter):
             indices = indices if call.size.capacity else indices[: plan.pages]
             last = (last_page_len,) if run.op.page_size > 1 else ()
             k, v = fp8.as_declared(k), fp8.as_declared(v)
-            results = function(q.contiguous(), k, v, indptr, indices, *last, run.sm_scale)
+            rest = (*last, run.sm_scale, *run.sinks(tensors))
+            results = function(q.contiguous(), k, v, indptr, indices, *rest)
             return run.commit(call, tensors, results)
 
         return serve

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fib_apply import hardware
 from fib_apply.adapters.base import Observer, require, require_like
-from fib_apply.adapters.flashinfer import schedules
+from fib_apply.adapters.flashinfer import schedules, sink_wrappers
 from fib_apply.adapters.flashinfer.attention import op_fields, paged_lengths, require_stock, steps
 from fib_apply.adapters.flashinfer.decode_plan import AITER
 from fib_apply.adapters.flashinfer.plans import Plans, Replays, kind_of
@@ -81,7 +81,7 @@ def _planned_paged(
     dims = (head_dim_qk, head_dim_vo or head_dim_qk)
     fields = _fields(self, PagedPrefill, dims, (num_qo_heads, num_kv_heads))
     require(dims[0] == dims[1], "paged keys and values differ in size")
-    op = PagedPrefill(**fields, page_size=int(page_size))
+    op = sink_wrappers.planned(self, PagedPrefill(**fields, page_size=int(page_size)))
     starts, filled = paged_kv_indptr.tolist(), paged_kv_last_page_len.tolist()
     lengths = paged_lengths(starts, filled, page_size, seq_lens)
     indptr, indices = self._paged_kv_indptr_buf, self._paged_kv_indices_buf

@@ -102,6 +102,7 @@ class PrefillAdapter(Adapter):
             # Within a tile, the kernel's offsets have 32 bits.
             require(max(op.strides(x)[1] for x in (k, v)) < 2**23, "tokens lie too far apart")
         run.check_destinations(out, lse, (*heads, op.value_dim), device)
+        run.check_sinks(tensors, device)
 
     def setup(
         self, op: Prefill, form: Form, case: Case, inputs: Inputs, copies: Copies

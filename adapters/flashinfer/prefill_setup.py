@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import CallSetup, Copies, Form, Inputs
-from fib_apply.adapters.flashinfer import attention, schedules
+from fib_apply.adapters.flashinfer import attention, schedules, sink_wrappers
 from fib_apply.adapters.layouts import laid_out
 from fib_apply.ops import fp8
 from fib_apply.ops.prefill import PagedPrefill, Prefill, SinglePrefill
@@ -46,7 +46,9 @@ def prefill_setup(op: Prefill, form: Form, case: Case, inputs: Inputs, copies: C
             keywords["custom_mask"] = _mask(case, inputs["packed_mask"]).view(len(q), -1)
     else:
         wrapper, replan = _planned(op, form, case, inputs)
-        arguments = [(wrapper, *each) for each in arguments]
+        operands |= {"sinks": inputs["sinks"]} if op.sinks else {}
+        extra = (inputs["sinks"], inputs["sm_scale"]) if op.sinks else ()
+        arguments = [(wrapper, *each, *extra) for each in arguments]
         if torch.version.hip and "enable_pdl" in inspect.signature(wrapper.run).parameters:
             keywords["enable_pdl"] = False  # or the ROCm port logs a warning, which would be timed
 
@@ -111,10 +113,12 @@ def _planned(op: Prefill, form: Form, case: Case, inputs: Inputs) -> tuple[Any, 
         room = max(_bits(case), _bits(op.between(case))) // 8 + case.rows
         buffers["custom_mask_buf"] = torch.zeros(room, dtype=torch.uint8, device=device)
         buffers["mask_indptr_buf"] = inputs["mask_indptr"].clone()
-    wrapper_class = getattr(importlib.import_module("flashinfer.prefill"), op.api)
-    wrapper = wrapper_class(
-        attention.workspace(device), op.layout, graph, backend=form.backend, **buffers
-    )
+    options = {"use_cuda_graph": graph, "backend": form.backend, **buffers}
+    if op.sinks and isinstance(op, PagedPrefill):
+        wrapper = sink_wrappers.made_for(op, attention.workspace(device), **options)
+    else:
+        wrapper_class = getattr(importlib.import_module("flashinfer.prefill"), op.api)
+        wrapper = wrapper_class(attention.workspace(device), op.layout, **options)
     schedules.trust(wrapper)
     plan(case, inputs)
     return wrapper, plan if graph else None

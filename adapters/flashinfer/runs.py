@@ -10,15 +10,16 @@ from torch import Tensor
 from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import Call, Form, Tensors, require, require_like
 from fib_apply.adapters.flashinfer.attention import empty_lse
+from fib_apply.adapters.flashinfer.sink_wrappers import EXTRA
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill, Prefill
 
-STACKED, OUT, LSE = 1, 2, 4  # bits of a key: what a run was given
+STACKED, OUT, LSE, SINKS = 1, 2, 4, 8  # bits of a key: what a run was given
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's tensors are q, a stacked cache or k and v, then `out` and `lse` if given."""
+    """A run's tensors are q, a stacked cache or k and v, then `out` and `lse` or sinks if given."""
 
     op: GqaDecode | Prefill
     key: Any  # less the plan's kind
@@ -58,16 +59,28 @@ class Run:
             require_like(lse, "lse", shape[:2], torch.float32, device)
             require(lse.is_contiguous(), "lse is not contiguous")
 
+    def sinks(self, tensors: Tensors) -> Tensors:
+        return tensors[-1:] if self.op.sinks else ()
+
+    def check_sinks(self, tensors: Tensors, device: int) -> None:
+        for each in self.sinks(tensors):  # flashinfer reads any as float32
+            require_like(each, "sinks", (self.op.num_qo_heads,), torch.float32, device)
+
     def commit(self, call: Call, tensors: Tensors, results: Sequence[Tensor]) -> Any:
         """What flashinfer would return, from what a solution has."""
-        (result, new_lse), (*_, out, lse) = results, self.split(tensors)
+        result, (*_, out, lse) = results[0], self.split(tensors)
         if self.v_scale != 1:
             result = result * self.v_scale
         if "lse" in call.form.flags:
-            new_lse = new_lse.clamp(min=empty_lse(call.device))
+            new_lse = results[1].clamp(min=empty_lse(call.device))
             lse = new_lse.contiguous() if lse is None else lse.copy_(new_lse)
         out = result.contiguous() if out is None else out.copy_(result)
         return (out, lse) if self.return_lse else out
+
+
+def require_sinks_as_planned(op: GqaDecode | Prefill, bits: int, return_lse: object) -> None:
+    require(bool(bits & SINKS) == op.sinks, "no sinks were given" if op.sinks else EXTRA)
+    require(not op.sinks or not (bits & LSE or return_lse), "the LSE is asked for with sinks")
 
 
 def given_flags(bits: int) -> tuple[bool, bool, bool]:

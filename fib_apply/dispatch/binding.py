@@ -62,14 +62,17 @@ def with_defaults_of(
     """A copy of `receiver` that binds as `installed` does, which saves `binder`'s extra call.
 
     It raises TypeError for any argument that `receiver` lacks. None if the two cannot be aligned.
+    A parameter for the host's `*args` is always empty, so only `binder` binds a call that has any.
     """
     theirs, ours = parameters_of(installed), list(inspect.signature(receiver).parameters)
-    keyword = [n for n in ours if n in theirs and theirs[n].kind is Parameter.KEYWORD_ONLY]
+    later = (Parameter.KEYWORD_ONLY, Parameter.VAR_POSITIONAL)
+    keyword = [n for n in ours if n in theirs and theirs[n].kind in later]
     positional = [n for n, p in theirs.items() if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
     positional = positional[: len(ours) - len(keyword)]
     if ours != positional + keyword:
         return None
     defaults = {n: theirs[n].default for n in ours if theirs[n].default is not Parameter.empty}
+    defaults |= {n: () for n in keyword if theirs[n].kind is Parameter.VAR_POSITIONAL}
     code = receiver.__code__.replace(co_argcount=len(positional), co_kwonlyargcount=len(keyword))
     copy = types.FunctionType(code, receiver.__globals__, closure=receiver.__closure__)
     copy.__defaults__ = tuple(defaults[name] for name in positional if name in defaults)

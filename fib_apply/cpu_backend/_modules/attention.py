@@ -4,6 +4,7 @@ Decode on tensor cores uses those of prefill, with one query for each request.
 """
 
 import importlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any
@@ -69,6 +70,7 @@ class _AttentionModule(CompiledModule):
         caches: Iterable[tuple[Tensor, Tensor]],
         options: Sequence[Any],
         masking: Sequence[Any] = (_NON_CAUSAL, None, None),
+        sinks: Tensor | None = None,
     ) -> None:
         """An option that the module was not compiled for has no effect."""
         q, out, lse = tensors
@@ -94,6 +96,7 @@ class _AttentionModule(CompiledModule):
                 soft_cap=soft_cap if self._capped else 0.0,
                 slopes=slopes if self._alibi else None,
                 mask=seen,
+                sinks=sinks,
             )
             if lse is not None:
                 lse[own] = own_lse
@@ -179,8 +182,29 @@ class BatchPrefillModule(_AttentionModule):
             qo_indptr, indptr, lengths = _schedule(args[1], *args[2])
             last_page_len = lengths - (indptr.diff() - 1) * k.shape[1 + layout]
         caches = self._paged(k, v, layout, indptr, indices, last_page_len)
-        options = _options(mask_mode, window_left, args[15:])
+        options = self._paged_options(mask_mode, window_left, args[15:])
         self._attend((q, out, lse), qo_indptr.tolist(), caches, *options)
+
+    def _paged_options(self, mask_mode: int, window_left: int, rest: Sequence[Any]) -> Any:
+        return _options(mask_mode, window_left, rest)
+
+
+class SinkModule(BatchPrefillModule):
+    """The one custom kernel that flashinfer's own wrappers ask for."""
+
+    def __init__(self, backend: str, uri: str, *args: Any, **options: Any) -> None:
+        if args[10] != "AttentionSink":
+            raise NotImplementedError("fib_apply's CPU back end has no custom attention kernels")
+        windowed, encoding = options["use_sliding_window"], options["pos_encoding_mode"]
+        super().__init__(backend, *args[:6], encoding, windowed, False)
+
+    def build_and_load(self) -> "SinkModule":
+        return self
+
+    def _paged_options(self, mask_mode: int, window_left: int, rest: Sequence[Any]) -> Any:
+        _, sinks, scale = rest
+        check("sinks", sinks, (None,), [torch.float32], contiguous=True)
+        return (window_left, None, 0.0, scale), (mask_mode, None, None), sinks
 
 
 class PackingModule(CompiledModule):
@@ -225,9 +249,14 @@ def patch() -> None:
             get_batch_decode_module=BatchDecodeModule,
             get_single_prefill_module=SinglePrefillModule,
             get_batch_prefill_module=BatchPrefillModule,
+            get_customize_batch_prefill_module=SinkModule,
+            gen_customize_batch_prefill_module=SinkModule,
+            get_batch_prefill_jit_module=lambda name, module: module,
             get_compute_capability=compute_capability,
             determine_attention_backend=lambda *args, **kwargs: "fa2",
             torch=torch_without_cuda(),
         )
+    if "flashinfer.attention._core" in sys.modules:
+        replace("flashinfer.attention._core", determine_attention_backend=lambda *_, **__: "fa2")
     packing = importlib.import_module("flashinfer.prefill").packbits.__module__
     replace(packing, get_quantization_module=PackingModule)
