@@ -51,6 +51,7 @@ class Measurer:
         self._apart = 0.0  # seconds paused while another rank may have waited in a collective
         self._last_end: bytes | None = None
         self._workers: dict[int, _KeptWorker] = {}
+        self._given_up: set[str] = set()  # definitions, whose other sizes would fare no better
         self._driver: Driver | None = None
         traces = reader.read_traces(root, [], ["workloads"])
         self._traced_before = {trace.workload.uuid for *_, trace in traces}
@@ -87,6 +88,16 @@ class Measurer:
 
     def measure(self, device: int) -> None:
         """All that is due, within the time that is left."""
+        try:
+            self._pause(device)
+        except Exception as error:
+            self.close()
+            warn_once(
+                f"autotuning has stopped ({summarise(error)}), so calls without evidence run "
+                f"unchanged. To measure them: {self._command}"
+            )
+
+    def _pause(self, device: int) -> None:
         if device != hardware.CPU_INDEX:
             with capture.relaxed(device):  # which also completes this rank's collectives
                 torch.cuda.current_stream(device).synchronize()
@@ -113,11 +124,8 @@ class Measurer:
                 self._end = min(self._end, time.monotonic())
                 self._stop_workers()
             _await_memory(device, free)
-        if work.done() and (error := work.exception()):
-            warn_once(
-                f"autotuning has stopped ({summarise(error)}), so calls without evidence run "
-                f"unchanged. To measure them: {self._command}"
-            )
+        if work.done():
+            work.result()
 
     def _watch(self, work: futures.Future[None], claims: Claims) -> None:
         began, together = time.monotonic(), not ranks.several()
@@ -142,7 +150,7 @@ class Measurer:
     def _measure(self, device: int, claims: Claims, free: int) -> None:
         self._flush()
         survey = Survey(self._root, device)
-        due = survey.due()
+        due = {name: each for name, each in survey.due().items() if name not in self._given_up}
         if due and free < LEAST_FREE_BYTES:
             warn_once(
                 f"calls without evidence run unchanged, since autotuning needs "
@@ -193,6 +201,7 @@ class Measurer:
                 self._show(f"{number}/{len(due)} {name}")
                 outcomes = [outcome for _, outcome in driver.run(own, later=tickets)]
                 if survey.give_up(name):
+                    self._given_up.add(name)
                     remarks = [each.remark for each in outcomes] + driver.notes
                     why = next(filter(None, remarks), "no measured range covers them")
                     warn_once(

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -37,22 +37,21 @@ class AutotuneRuntime(TracingRuntime):
         self._sizes: set[Hashable] = set()  # that have been traced, roughly
         self._waiting: dict[Hashable, int] = {}  # ops to measure, each with its calls since
         self._heard: set[Route] = set()  # traced, and still listened to
+        self._device = 0  # of the latest call
         self._captured = False  # since an op began to wait
 
     def __call__(self, *sighting: Any) -> bool:
         """False asks to hear of the route's next call too."""
         route, _, tensors = sighting
-        try:
-            measurer = self._measurer()
+        with _harmless():
+            measurer, self._device = self._measurer(), route.call.device
             if route not in self._heard and not self._trace(measurer, sighting):
                 return False
             if measurer.is_open() and tensors and self._is_time(route.call):
-                self._pause(measurer, route.call.device)
+                self._pause(measurer)
             if measurer.is_open() and (route.call.op, route.call.form) in self._waiting:
                 self._heard.add(route)
                 return False
-        except Exception as error:
-            warn_once(f"autotuning failed ({summarise(error)}). Please report this.", "autotune")
         return True
 
     def _measurer(self) -> Measurer:
@@ -61,8 +60,15 @@ class AutotuneRuntime(TracingRuntime):
             from fib_apply.autotune.measuring import Measurer
 
             self._measurers[pid] = Measurer(self._root, settings.autotune_seconds(), self.flush)
-            _at_first_replay(self._measurers[pid].close)
+            _at_first_replay(self._finish)
         return self._measurers[pid]
+
+    def _finish(self) -> None:
+        """A sampler is called once before the first replay, and so may still be waiting."""
+        with _harmless():
+            if (measurer := self._measurer()).is_open() and self._waiting:
+                self._pause(measurer)
+            measurer.close()
 
     def _trace(self, measurer: Measurer, sighting: tuple[Any, ...]) -> bool:
         from fib_apply.autotune.due import is_measurable
@@ -95,14 +101,22 @@ class AutotuneRuntime(TracingRuntime):
             return self._captured or self._waiting[kind] >= CALLS_BEFORE_PAUSE
         return self._captured
 
-    def _pause(self, measurer: Measurer, device: int) -> None:
+    def _pause(self, measurer: Measurer) -> None:
         self._waiting.clear()
         self._heard.clear()
         self._captured = False
         try:
-            measurer.measure(device)
+            measurer.measure(self._device)
         finally:
             self._applying.reload()
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once(f"autotuning failed ({summarise(error)}). Please report this.", "autotune")
 
 
 def _at_first_replay(function: Callable[[], None]) -> None:

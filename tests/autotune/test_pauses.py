@@ -91,6 +91,12 @@ def test_a_call_made_once_waits_for_the_next_eager_one(start, pauses, norm, monk
     assert len(pauses) == 1 and norm(2)
 
 
+def test_what_still_waits_is_measured_before_the_first_replay(start, pauses, norm):
+    start()
+    assert not norm(4) and torch.cuda.CUDAGraph().replay() == "replayed"
+    assert len(pauses) == 1 and norm(4)
+
+
 @pytest.mark.parametrize("ending", ["replay", "time"])
 def test_later_calls_are_measured_as_the_next_start_begins(
     start, pauses, norm, ending, monkeypatch, dataset_path
