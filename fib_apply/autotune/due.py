@@ -125,5 +125,7 @@ class Survey:
 
 def _worth(traced: Traced) -> int:
     op, size = traced.call.op, traced.call.size
-    attends = size.capacity > 0 or size.length != 1
-    return max(traced.counted.total(), 1) * (LAUNCH + op.weight_elements + ATTENTION * attends)
+    attends, calls = size.capacity > 0 or size.length != 1, max(traced.counted.total(), 1)
+    if adapters()[traced.call.form.adapter].parts:  # it serves only once its parts do
+        return calls
+    return calls * (LAUNCH + op.weight_elements + ATTENTION * attends)

@@ -126,7 +126,7 @@ def _step(table: Table, step: Step, repeats: int) -> StepSaving:
 
 
 def _parts(call: Call) -> Sequence[str]:
-    return getattr(adapters()[call.form.adapter], "parts", ())
+    return adapters()[call.form.adapter].parts
 
 
 def _calls(listed: Iterable[Any]) -> list[tuple[Call, int]]:
