@@ -4,13 +4,14 @@ Each solution is a package of its own. Its files may also import one another by 
 other solutions and the application use too, so those never enter `sys.modules`.
 """
 
-import ast
 import builtins
 import contextlib
 import importlib.machinery
 import importlib.util
+import io
 import re
 import sys
+import tokenize
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import Any
 from fib_apply.builders import threads
 from fib_apply.builders.errors import BuildError
 from fib_apply.builders.sources import folder_of, write_sources
-from fib_apply.data import Solution, selecting
+from fib_apply.data import Solution
 
 LANGUAGES = ("python", "triton", "tilelang")
 # These compile or tune inside a call, in a way that no other thread or process can take over.
@@ -27,33 +28,57 @@ STALLING = (
     *("torch.compile", "torch.jit", "tilelang.autotune", "tilelang.autotuner"),
     *("cupy", "cutlass", "helion", "jax", "numba", "taichi", "warp"),
 )
-_stalls: dict[str, str] = {}
+_IMPORT = re.compile(r"(?:\bfrom\b ?([\w.]*?) ?)?\bimport\b([^\n;]*)")
+_scans: dict[str, tuple[set[str], set[str]]] = {}
 
 
 def is_built(solution: Solution) -> bool:
-    """Not by `ast`, which on Python 3.11 can break Triton's parsing in another thread."""
-    text = "\n".join(source.content for source in solution.sources)
-    lists = re.findall(r"^\s*(?:from +(\w+)[\w.]* +import\b|import +([\w., ]+))", text, re.M)
-    names = {x for pair in lists for x in re.findall(r"(?:^|,) *(\w+)", "".join(pair))}
+    imported, used = _scan(solution)
     own = {part for source in solution.sources for part in Path(source.path).with_suffix("").parts}
-    unloaded = names - own - sys.stdlib_module_names - {*sys.modules, "triton"}
-    return not unloaded and "cpp_extension" not in text
+    packages = {name.partition(".")[0] for name in imported}
+    unloaded = packages - own - sys.stdlib_module_names - {*sys.modules, "triton", ""}
+    return not unloaded and not any("cpp_extension" in name for name in imported | used)
 
 
 def why_it_stalls(solution: Solution) -> str:
     """Empty, unless a call of it may have to wait for a compiler."""
-    if solution.digest not in _stalls:
-        names: set[str] = set()
-        for source in solution.sources if solution.spec.language.value in LANGUAGES else ():
-            with contextlib.suppress(ValueError):  # it is not Python
-                tree = selecting.parse(source.path, source.content)
-                names.update(selecting.imports_of(tree))
-                dotted = (ast.unparse(x) for x in ast.walk(tree) if isinstance(x, ast.Attribute))
-                names.update(x for x in dotted if x.startswith(("torch.", "tilelang.")))
-        found = [each for each in STALLING if any(f"{x}.".startswith(f"{each}.") for x in names)]
-        why = [f"it uses {each}, which would make a call wait for a compiler" for each in found]
-        _stalls[solution.digest] = "".join(why[:1])
-    return _stalls[solution.digest]
+    names = set().union(*_scan(solution)) if solution.spec.language.value in LANGUAGES else ()
+    found = next((each for each in STALLING for x in names if f"{x}.".startswith(f"{each}.")), "")
+    return found and f"it uses {found}, which would make a call wait for a compiler"
+
+
+def _scan(solution: Solution) -> tuple[set[str], set[str]]:
+    """The dotted names that it imports, and those that it uses of torch and TileLang."""
+    if solution.digest not in _scans:
+        code = "\n".join(_code(x.content) for x in solution.sources if x.path.endswith(".py"))
+        imported = {
+            f"{module}.{name}" if module else name
+            for module, names in _IMPORT.findall(code)
+            for name in re.findall(r"(?:^|,)[ (]*([\w.*]+)", names)
+        }
+        used = re.findall(r"(?<![\w.])(?:torch|tilelang)(?:\.\w+)+", code)
+        _scans[solution.digest] = imported, set(used)
+    return _scans[solution.digest]
+
+
+def _code(text: str) -> str:
+    """A statement a line, without comments and strings. An import by a call becomes a statement.
+
+    Not by `ast`, which on Python 3.11 can break Triton's parsing in another thread.
+    """
+    words: list[str] = []
+    with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):  # loading will say so
+        for token in tokenize.tokenize(io.BytesIO(text.encode()).readline):
+            if token.type in (tokenize.NAME, tokenize.OP):
+                words.append(token.string)
+            elif token.type == tokenize.NEWLINE:
+                words.append("\n")
+            elif token.type == tokenize.STRING and words[-2:-1] in (
+                ["import_module"],
+                ["__import__"],
+            ):
+                words += [";", "import", token.string.strip("'\""), ";"]
+    return re.sub(r" ?\. ?", ".", " ".join(words))
 
 
 def load(solution: Solution) -> Callable[..., Any]:
