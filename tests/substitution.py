@@ -2,21 +2,9 @@
 
 import torch
 
-from fib_apply.apply.runtime import ApplyRuntime
-from fib_apply.selftest.forcing import choosing, shipped
+from fib_apply.selftest.forcing import Forced, choosing, shipped
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-class Forced(ApplyRuntime):
-    """Apply as an application has it, with its checks and builds, but with a given choice."""
-
-    def __init__(self, choose):
-        super().__init__()
-        self._choose = choose
-
-    def __call__(self, call):
-        return self._choose(call)
 
 
 def substituting(choose=None, checked=False):

@@ -4,21 +4,29 @@ Each needs a GPU, and raises Mismatch.
 """
 
 import dataclasses
+import functools
 import gc
 import itertools
 import random
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
-from fib_apply.adapters.base import Adapter
+from fib_apply import ops
+from fib_apply.adapters.base import Adapter, Form
+from fib_apply.api import wait_for_builds
+from fib_apply.bench.checks.checker import Checker
 from fib_apply.bench.checks.judging import Mismatch
 from fib_apply.bench.harness import timing
+from fib_apply.bench.harness.inputs import new_seed
+from fib_apply.bench.harness.through_adapter import AdapterHarness, site_of
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.ops.base import Op
 from fib_apply.ops.sizes import Case
 from fib_apply.selftest import problems
-from fib_apply.selftest.forcing import Tally, choosing, shipped
+from fib_apply.selftest.forcing import Forced, Tally, choosing, shipped
 from fib_apply.selftest.lanes import Lane
 from fib_apply.selftest.problems import Problem
 
@@ -85,6 +93,28 @@ def at_length(problem: Problem, calls: int) -> None:
                         lane.call()
         _require_served(problem, tally, 2 + PAIRS * rounds)
         lane.require_right()
+
+
+def merged(problem: Problem) -> None:
+    """Under apply itself, with its compile server, a chain's captured calls become one node."""
+    harness = AdapterHarness(*problem[:3])
+    chain: Any = harness.site.adapter
+    parts = [site_of(Form(name, (), "")).wrapper for name in chain.parts]
+    (call,) = harness.calls_of(functools.partial(chain.separately, parts))
+    with tempfile.TemporaryDirectory() as dataset:  # a failed check is written there
+        runtime = Forced(shipped(), dataset)
+        assert runtime.safeguards
+        runtime.safeguards.builder.measured_kinds = functools.cache(lambda _: set(ops.kinds()))
+        with choosing(runtime) as tally:
+            for _ in range(3):
+                call()
+                wait_for_builds()
+            before = harness.site.counts()[0]
+            replay = timing.replayer(call)
+    if harness.site.counts()[0] == before:
+        raise Mismatch(f"the calls stayed separate: {tally}")
+    harness.refill(new_seed())
+    Checker().check(harness, replay)
 
 
 def take_free_memory() -> list[torch.Tensor]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fib_apply import hardware
 from fib_apply.adapters.base import Call, adapters
 from fib_apply.api import stats
+from fib_apply.apply.runtime import ApplyRuntime
 from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.dispatch import active
 from fib_apply.dispatch.site import Choose
@@ -18,6 +19,17 @@ class Tally:
     hits: int = 0
     misses: int = 0
     declined: dict[str, int] = field(default_factory=dict)
+
+
+class Forced(ApplyRuntime):
+    """Apply as an application has it, with its checks and builds, but with a given choice."""
+
+    def __init__(self, choose: Choose, dataset: str | None = None) -> None:
+        super().__init__(dataset)
+        self._choose = choose
+
+    def __call__(self, call: Call) -> Choice:
+        return self._choose(call)
 
 
 def shipped(number: int = 0) -> Choose:

@@ -87,6 +87,8 @@ class _Planner:
             "in threads": concurrency.in_threads,
             "under an old graph": concurrency.after_its_route,
         }
+        if problem.form != REFERENCE and adapters()[problem.form.adapter].parts:
+            functions["merged in a graph"] = concurrency.merged
         if problem.kernel not in self._at_length:
             self._at_length.add(problem.kernel)
             calls = QUICK_CALLS if self.quick else LONG_CALLS
