@@ -108,9 +108,12 @@ class ApplyRuntime(Switch):
     def _reader(self) -> EvidenceReader:
         from fib_apply.data.patterns import warn_of_idle_patterns
         from fib_apply.evidence.reader import EvidenceReader
+        from fib_apply.kernels.launch import prebuilt
 
         warn_of_idle_patterns(self._dataset)
-        return EvidenceReader.of(self._dataset)
+        reader = EvidenceReader.of(self._dataset)
+        prebuilt.offer(reader.root)
+        return reader
 
 
 def enable_apply(

@@ -21,6 +21,7 @@ from fib_apply.builders.threads import builds
 from fib_apply.data import Solution
 from fib_apply.discovery import modules_of
 from fib_apply.errors import Building
+from fib_apply.kernels.launch import prebuilt
 from fib_apply.kernels.launch.caller import Caller
 
 __all__ = [
@@ -79,6 +80,7 @@ def start(solution: Solution) -> Future[None]:
     """If it would take long to load, have another thread do that. `load` repeats any error."""
     slow = False
     if solution.digest not in builds and solution.digest not in _loaded:
+        prebuilt.install()
         with contextlib.suppress(BuildError):
             slow = not _language_of(solution).is_built(solution)
     return threads.start(solution.digest, functools.partial(load, solution) if slow else None)
@@ -88,6 +90,7 @@ def load(solution: Solution) -> Callable[..., Any]:
     """The solution's own entry point. Raises BuildError."""
     digest = solution.digest
     if digest not in _loaded:
+        prebuilt.install()
         try:
             _loaded[digest] = _language_of(solution).load(solution)
         except BuildError as error:

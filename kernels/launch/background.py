@@ -21,7 +21,7 @@ import triton
 
 from fib_apply import ranks
 from fib_apply.errors import Building, Priority
-from fib_apply.kernels.launch import compile_server, launcher, precompile
+from fib_apply.kernels.launch import compile_server, launcher, prebuilt, precompile
 from fib_apply.kernels.launch.compile_server import CompileJob
 from fib_apply.kernels.launch.launcher import Launch, Launcher
 from fib_apply.kernels.launch.precompile import Recipe
@@ -92,6 +92,7 @@ class _Client:
                 self._finish(job.key, f"no compiler could be started: {summarise(error)}")
 
     def _deliver(self, job: CompileJob) -> None:
+        prebuilt.install()
         if not (self.target or self.server or precompile.markers().exists()):
             self._connect()  # it takes seconds to start, as does Triton's driver the first time
         target = self.target or triton.runtime.driver.active.get_current_target()

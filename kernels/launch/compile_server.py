@@ -87,8 +87,7 @@ def serve(descriptor: int) -> None:
 
 def warm_up(target: Any) -> None:
     """What Triton does once in a process, before it can look in its cache. It takes a second."""
-    for module in (triton.runtime.cache, triton.compiler.compiler):  # it has moved
-        getattr(module, "triton_key", str)()
+    precompile.triton_key()
     triton.compiler.make_backend(target).hash()
 
 

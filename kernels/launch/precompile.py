@@ -45,6 +45,7 @@ class Recipe:
     kernel: str
     arguments: Sequence[Any]
     keywords: Mapping[str, Any]
+    specialised: int  # as the launch's
 
     @classmethod
     def of(cls, launch: Launch) -> "Recipe":
@@ -58,7 +59,10 @@ class Recipe:
             type(value)(2) if abs(value) < 2**31 or name in function.__annotations__ else value
             for name, value in zip(names, launch.scalars, strict=False)
         ]
-        return cls(function.__module__, function.__name__, (*pointers, *scalars), launch.keywords)
+        arguments = (*pointers, *scalars)
+        return cls(
+            function.__module__, function.__name__, arguments, launch.keywords, launch.specialised
+        )
 
     @property
     def function(self) -> Any:
@@ -67,13 +71,28 @@ class Recipe:
     @property
     def key(self) -> str:
         """All that decides its binary, apart from Triton and the target."""
-        return f"{_code_digest()} {self}"
+        arguments = [
+            (
+                x.dtype,
+                n < self.specialised and (x.misalignment, x.large and bool(torch.version.hip)),
+            )
+            if isinstance(x, Pointer)
+            else x
+            for n, x in enumerate(self.arguments)
+        ]
+        return f"{code_digest()} {self.module} {self.kernel} {arguments} {self.keywords}"
 
 
 @functools.cache
-def _code_digest() -> str:
+def code_digest() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+def triton_key() -> str:
+    """Triton's digest of its own files, which it works out once. It has moved between releases."""
+    modules = (triton.runtime.cache, triton.compiler.compiler)
+    return "".join(getattr(module, "triton_key", str)() for module in modules)
 
 
 def marker(target: Any, key: str) -> Path:

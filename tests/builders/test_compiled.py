@@ -14,6 +14,7 @@ import torch
 import fib_apply
 from fib_apply import builders
 from fib_apply.builders import BuildError, native, toolchain
+from fib_apply.data import Trace
 from tests import bindings
 from tests.conftest import CHECKOUT
 from tests.dispatch.counting import counted
@@ -130,3 +131,20 @@ def test_device_code_compiles_without_a_gpu(
         pytest.skip(str(error))
     monkeypatch.setenv(variable, target)
     assert mark in Path(native.library_of(solution)).read_bytes()
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_solution_serves_its_first_call_without_a_compiler(python, dataset_path, tmp_path):
+    trace = measured(bindings.FFI_CPP, 3)
+    dataset = store(dataset_path, [bindings.FFI_CPP], [trace])
+    dataset.add_workload_traces([Trace(definition=SCALE.name, workload=trace.workload)])
+    frozen = python("-m", "fib_apply", "freeze", "--binaries", "--output", tmp_path / "frozen")
+    assert "Built 1 binaries" in frozen.stdout and not [*tmp_path.rglob("*.so")]
+    program = f"""
+        import fib_apply, torch
+        from tests.records import ones
+        assert fib_apply.apply({SCALE.name!r})(torch.mul)(ones(3), 2.0).sum() == 24
+        print(fib_apply.stats()["hits"])
+        """
+    variables = {"FIB_DATASET_PATH": tmp_path / "frozen", "FIB_ENABLE_APPLY": 1, "CXX": "/absent"}
+    assert python(program, **variables, TRITON_CACHE_DIR=tmp_path / "triton").stdout == "1\n"

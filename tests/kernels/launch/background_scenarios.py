@@ -14,7 +14,7 @@ import triton
 
 from fib_apply import builders, ranks
 from fib_apply.errors import Building, Priority
-from fib_apply.kernels.launch import background, compile_server
+from fib_apply.kernels.launch import background, compile_server, prebuilt
 from fib_apply.kernels.layers import rmsnorm
 from fib_apply.ops.rmsnorm import RMSNorm
 from fib_apply.ops.sizes import Case
@@ -28,11 +28,40 @@ hip, compiled_here = None, []
 
 
 def start(folder):
-    global hip
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     os.environ["FIB_CACHE_PATH"] = str(folder / "cache")
+    _start_hip(folder)
+
+
+def _start_hip(folder):
+    global hip
     hip = StandInHip("gfx942", folder)
     triton.knobs.compilation.listener = lambda **facts: compiled_here.append(not facts["cache_hit"])
+
+
+def freeze(folder, width):
+    shipped(width), foreign(False)
+    background.warm_up()
+    futures.wait(background.builds())
+    return prebuilt.pack(folder)[1]
+
+
+def start_frozen(folder, root, compiled_on):
+    """Without a C compiler for Triton. The stand-in's path is part of Triton's own module."""
+    prebuilt.offer(root)
+    os.environ |= {"TRITON_CACHE_DIR": str(folder / "triton"), "CC": "/absent"}
+    os.environ["FIB_CACHE_PATH"] = str(folder / "cache")
+    prebuilt.install()
+    _start_hip(compiled_on)
+
+
+def from_frozen(width, moved_to):
+    """A shipped kernel, and then a dataset's after the cache has moved."""
+    background.warm_up()
+    futures.wait(background.builds())
+    first = shipped(width)
+    os.environ["TRITON_CACHE_DIR"] = str(moved_to)
+    return first, foreign(False)[1:], background._client.server
 
 
 def _attempts(action):
