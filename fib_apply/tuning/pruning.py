@@ -68,7 +68,8 @@ def _idle(sweep: dict[bytes, Finding], capacities: Collection[int]) -> list[byte
     if not passes or any(each.evidence.form == REFERENCE for each in passes.values()):
         return []
     records = Records([x.evidence for x in passes.values()], settings.min_speedup(), capacities)
-    kept = records.deciding({*map(id, max(records.records.values(), key=len))})
+    widest = max(records.records.values(), key=len)
+    kept = records.deciding({*map(id, widest)})
     return [text for text, each in passes.items() if id(each.evidence) not in kept]
 
 
