@@ -10,10 +10,10 @@ ADDED_CONSTANTS: dict[str, dict[str, Any]] = {"gqa_paged_decode": {"alibi": Fals
 FINGERPRINT_OF_TEXT = {
     "aae69c5289735492": "778125898b74fb0a6a67782c",  # activation
     "c39dee12d95cf847": "1b1379ac43d20074ba5a4ba2",  # append
-    "fb09fa73ff8b2364": "352fc13a17b835de6e3ee0d0",  # expert_layer
+    "fb09fa73ff8b2364": "19d22dca8a2ce9ba702f074d",  # expert_layer
     "ed5ae2c0c603faa8": "112f7d5f542b76804a401163",  # gemm
     "1edcec375c00af46": "73d72b0092c54207bd57ab69",  # gqa_decode
-    "03e6a9e89a420590": "eb78aa7927d48806deba0824",  # grouped_gemm
+    "03e6a9e89a420590": "1dacf8625d26fe3bc148487e",  # grouped_gemm
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge
     "9bfb0f48b249cd16": "d15410ef5883577a663ed373",  # mla

@@ -75,6 +75,13 @@ class Op(ABC):
         record = {"name": self.name, "op_type": self.op_type, **fields, "reference": source}
         return {**record, "fib_apply": {"op": self.constants}}
 
+    def shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
+        """Of the definition's tensors, where its one variable axis is the number of rows."""
+        fields = self._definition()
+        sizes = {name: axis.get("value", rows) for name, axis in fields["axes"].items()}
+        tensors = fields["inputs"] | fields["outputs"]
+        return {name: tuple(map(sizes.__getitem__, x["shape"])) for name, x in tensors.items()}
+
     def reference(self, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """The definition's outputs, by plain torch."""
         function, arguments = self._reference()

@@ -87,13 +87,6 @@ class ScaledGemm(Gemm):
             (cls("bfloat16", 16, 64, True, ROW), Case(1)),
         ]
 
-    def shapes(self, rows: int) -> dict[str, tuple[int, ...]]:
-        """Of the definition's tensors."""
-        fields = self._definition()
-        sizes = {name: axis.get("value", rows) for name, axis in fields["axes"].items()}
-        tensors = fields["inputs"] | fields["outputs"]
-        return {name: tuple(map(sizes.__getitem__, x["shape"])) for name, x in tensors.items()}
-
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
         shapes, kind = self.shapes(case.rows), getattr(torch, self.fp8_dtype)
         inputs = {name: fp8.normal_weights(shapes[name], kind, device) for name in "AB"}

@@ -56,7 +56,9 @@ class Recipe:
         function, names = launch.kernel.fn, launch.kernel.arg_names[len(pointers) :]
         # Shipped kernels exempt their integers from specialisation, so only the type counts.
         scalars = [
-            type(value)(2) if abs(value) < 2**31 or name in function.__annotations__ else value
+            type(value)(2)
+            if value is not None and (abs(value) < 2**31 or name in function.__annotations__)
+            else value
             for name, value in zip(names, launch.scalars, strict=False)
         ]
         arguments = (*pointers, *scalars)

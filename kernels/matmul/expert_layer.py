@@ -5,6 +5,8 @@ for each pair, and those of an expert's first pair gather its others. With many,
 the rest sorts them by expert. With very few, down and the sum are one launch. No sum uses atomics,
 so the bits repeat.
 
+The scales are those of `fused_experts.py`'s weights in fp8, and otherwise None.
+
 Each launch starts while the one before it runs, and finds its work before it waits. Also fetching
 its weights into L2 meanwhile was slower on an H100, by 0.2 to 6 µs of 34.
 """
@@ -20,16 +22,19 @@ from fib_apply.hardware import Gpu
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.kernels.matmul import segment_tiles as tiles
 from fib_apply.ops.expert_layer import ExpertLayer
+from fib_apply.ops.scaled_gemm import BLOCK_SIZE
 
 OPS = (ExpertLayer,)
 SORT_STEP, SUM_COLUMNS = 2048, 512
 MOST_FUSED_CHOICES = 16  # the rows of one matrix instruction
-UNSPECIALISED = ["ids", "shares", "order", "pairs"]
+UNSPECIALISED = ["ids", "shares", "order", "gate_up_scale", "down_scale", "x_scale", "pairs"]
+GROUP = tl.constexpr(BLOCK_SIZE)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _sort(  # type: ignore[no-untyped-def]
-    x, gate_up, down, inner, results, out, ids, shares, order, pairs,
+    x, gate_up, down, inner, results, out, ids, shares, order,
+    gate_up_scale, down_scale, x_scale, pairs,
     STEP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program for each expert lists its pairs in `order`. Their bounds follow the last pair."""
@@ -65,11 +70,26 @@ def _activated(gate, FUNCTION: tl.constexpr):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _product(  # type: ignore[no-untyped-def]
+    matrix, real, line, scales, x, x_scale, row, real_rows,
+    K: tl.constexpr, DEPTH: tl.constexpr, SHUFFLED: tl.constexpr, LARGEST: tl.constexpr,
+):  # fmt: skip
+    """`matrix` and `x` point at these lines of weights, and these rows."""
+    if scales is not None:
+        scales += line // GROUP * (K // GROUP)
+    if x_scale is not None:
+        x_scale += row * (K // GROUP)
+    return tiles.product(
+        matrix, real, x, real_rows, K, 1, DEPTH, SHUFFLED, scales, x_scale, LARGEST
+    )
+
+
+@triton.jit
 def _tile(  # type: ignore[no-untyped-def]
-    source, matrix, target, order, ranks, first, count, block,
+    source, matrix, target, scales, x_scale, order, ranks, first, count, block,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, FUNCTION: tl.constexpr,
     SORTED: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    PDL: tl.constexpr,
+    PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One block of columns for `count` of an expert's pairs, from the `first` on."""
     rank, real_rows = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
@@ -77,19 +97,27 @@ def _tile(  # type: ignore[no-untyped-def]
         pair = tl.load(order + rank, real_rows, 0).to(tl.int64)
     else:
         pair = tl.sum((ranks[None, :] <= rank[:, None]).to(tl.int32), 1).to(tl.int64)
+    SHUFFLED: tl.constexpr = LAYOUT == "shuffled"
     if FUNCTION is None:
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
-        matrix, real = matrix + columns * K, tiles.below(columns, N)
+        line, row = columns, pair
+        matrix, real = tiles.row_of(matrix, line, PITCH, SHUFFLED), tiles.below(columns, N)
         if PDL:
             tl.extra.cuda.gdc_wait()
-        result = tiles.product(matrix, real, source + pair * K, real_rows, K, 1, DEPTH)
     else:  # gate and up alternate, so that one product gives both
         half: tl.constexpr = COLUMNS // 2
         both = block * half + tl.arange(0, COLUMNS) // 2
-        matrix += (both + tl.arange(0, COLUMNS) % 2 * N) * K
-        real = (both < N) | (N % half == 0)
-        result = tiles.product(matrix, real, source + pair // TOP_K * K, real_rows, K, 1, DEPTH)
+        line = both + tl.arange(0, COLUMNS) % 2 * N
+        matrix = tiles.row_of(matrix, line, PITCH, SHUFFLED)
+        real, row = (both < N) | (N % half == 0), pair // TOP_K
+    source += row * K
+    result = _product(
+        matrix, real, line, scales, source, x_scale, row, real_rows, K, DEPTH, SHUFFLED, LARGEST
+    )
+    if FUNCTION is not None:
         gate, up = tl.split(tl.reshape(result, [ROWS, half, 2]))
+        if LAYOUT == "up_first":
+            gate, up = up, gate
         result, columns = _activated(gate, FUNCTION) * up, block * half + tl.arange(0, half)
     mask = real_rows[:, None] & tiles.below(columns, N)
     tl.store(target + pair[:, None] * N + columns, result, mask)
@@ -97,11 +125,12 @@ def _tile(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _project(  # type: ignore[no-untyped-def]
-    x, gate_up, down, inner, results, out, ids, shares, order, pairs,
+    x, gate_up, down, inner, results, out, ids, shares, order,
+    gate_up_scale, down_scale, x_scale, pairs,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     FUNCTION: tl.constexpr, SORTED: tl.constexpr, SEARCH: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, FEW: tl.constexpr, FEW_DEPTH: tl.constexpr,
-    PDL: tl.constexpr,
+    PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Gate and up, or down if there is no activation FUNCTION."""
     DOWN: tl.constexpr = FUNCTION is None
@@ -120,7 +149,7 @@ def _project(  # type: ignore[no-untyped-def]
         expert, first, count = tiles.find_tile(slot, starts, ends - starts, ROWS)
         ranks = each  # unused
     else:
-        expert = tl.load(ids + slot)
+        expert = tl.load(ids + slot).to(tl.int64)
         same = (tl.load(ids + each, each < pairs, -1) == expert).to(tl.int32)
         ranks = tl.cumsum(same, 0)
         counts = tl.sum(tl.where(each < slot, same, same << 16))  # before this pair, and from it on
@@ -128,18 +157,23 @@ def _project(  # type: ignore[no-untyped-def]
         count = tl.where((first % ROWS == 0) & (expert >= 0) & (expert < EXPERTS), counts >> 16, 0)
     if count > 0:
         if DOWN:
-            source, matrix, target = inner, down + expert * (N * K), results
+            source, matrix, target = inner, down + expert * (N * PITCH), results
         else:
-            source, matrix, target = x, gate_up + expert * (width * K), inner
+            source, matrix, target = x, gate_up + expert * (width * PITCH), inner
+        scales = down_scale if DOWN else gate_up_scale
+        if scales is not None:
+            scales += expert * (width // GROUP * (K // GROUP))
         if FEW < ROWS and count <= FEW:
             _tile(
-                source, matrix, target, order, ranks, first, count, block,
-                N, K, TOP_K, FUNCTION, SORTED, COLUMNS, FEW, FEW_DEPTH, PDL,
+                source, matrix, target, scales, None if DOWN else x_scale,
+                order, ranks, first, count, block,
+                N, K, TOP_K, FUNCTION, SORTED, COLUMNS, FEW, FEW_DEPTH, PITCH, LAYOUT, LARGEST, PDL,
             )  # fmt: skip
         else:
             _tile(
-                source, matrix, target, order, ranks, first, count, block,
-                N, K, TOP_K, FUNCTION, SORTED, COLUMNS, ROWS, DEPTH, PDL,
+                source, matrix, target, scales, None if DOWN else x_scale,
+                order, ranks, first, count, block,
+                N, K, TOP_K, FUNCTION, SORTED, COLUMNS, ROWS, DEPTH, PITCH, LAYOUT, LARGEST, PDL,
             )  # fmt: skip
     elif PDL and DOWN and tl.program_id(0) == 0:  # or down could end before gate and up does
         tl.extra.cuda.gdc_wait()
@@ -147,9 +181,10 @@ def _project(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _sum(  # type: ignore[no-untyped-def]
-    x, gate_up, down, inner, results, out, ids, shares, order, pairs,
+    x, gate_up, down, inner, results, out, ids, shares, order,
+    gate_up_scale, down_scale, x_scale, pairs,
     N: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr,
-    COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    COLUMNS: tl.constexpr, FACTOR: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -157,6 +192,8 @@ def _sum(  # type: ignore[no-untyped-def]
     pair = token * TOP_K + choice
     expert = tl.load(ids + pair, choice < TOP_K, -1)
     share = tl.load(shares + pair, choice < TOP_K, 0.0)
+    if FACTOR != 1:
+        share *= FACTOR
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
@@ -167,9 +204,11 @@ def _sum(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def _down_and_sum(  # type: ignore[no-untyped-def]
-    x, gate_up, down, inner, results, out, ids, shares, order, pairs,
+    x, gate_up, down, inner, results, out, ids, shares, order,
+    gate_up_scale, down_scale, x_scale, pairs,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
-    CHOICES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    CHOICES: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PITCH: tl.constexpr,
+    LAYOUT: tl.constexpr, LARGEST: tl.constexpr, FACTOR: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A few columns of all one token's experts, as one tile. Tokens share weights only in L2."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
@@ -177,14 +216,21 @@ def _down_and_sum(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
     lines = tl.arange(0, CHOICES * COLUMNS)
     choice, column = lines // COLUMNS, first + lines % COLUMNS
-    expert = tl.load(ids + token * TOP_K + choice, choice < TOP_K, -1)
+    expert = tl.load(ids + token * TOP_K + choice, choice < TOP_K, -1).to(tl.int64)
     share = tl.load(shares + token * TOP_K + choice, choice < TOP_K, 0.0)
+    if FACTOR != 1:
+        share *= FACTOR
     real = (expert >= 0) & (expert < EXPERTS) & (column < N)
-    matrix, rows = down + tl.where(real, expert * N + column, 0) * K, tl.arange(0, 16)
+    SHUFFLED: tl.constexpr = LAYOUT == "shuffled"
+    line = tl.where(real, expert * N + column, 0)
+    matrix, rows = tiles.row_of(down, line, PITCH, SHUFFLED), tl.arange(0, 16)
     if PDL:
         tl.extra.cuda.gdc_wait()
-    inner += (token * TOP_K + rows) * K
-    result = tiles.product(matrix, real, inner, rows < TOP_K, K, 1, DEPTH)
+    row = token * TOP_K + rows
+    inner += row * K
+    result = _product(
+        matrix, real, line, down_scale, inner, None, row, rows < TOP_K, K, DEPTH, SHUFFLED, LARGEST
+    )
     # Every choice has met every expert. Keep each with its own.
     result = tl.sum(tl.where((rows[:, None] == choice) & real, result, 0.0), 0)
     terms = tl.reshape(result.to(out.dtype.element_ty).to(tl.float32) * share, [CHOICES, COLUMNS])
@@ -199,48 +245,63 @@ def supports(op: ExpertLayer) -> bool:
 
 
 def launches(
-    op: ExpertLayer, config: Config, gpu: Gpu, tensors: tuple[torch.Tensor, ...]
+    op: ExpertLayer,
+    config: Config,
+    gpu: Gpu,
+    tensors: tuple[torch.Tensor, ...],
+    layout: str = "",
+    largest: float | None = None,
+    factor: float = 1.0,
 ) -> list[Launch]:
-    """`tensors` are the kernels' first nine parameters, all contiguous."""
+    """`tensors` are the kernels' first nine parameters, and any scales."""
     tokens, hidden, inner = len(tensors[0]), op.hidden_size, op.intermediate_size
     pairs, choices = tokens * op.top_k, triton.next_power_of_2(op.top_k)
-    layer, pdl = {"EXPERTS": op.num_experts, "TOP_K": op.top_k}, config.get("pdl", 0)
+    layer: dict[str, Any] = {"EXPERTS": op.num_experts, "TOP_K": op.top_k}
+    pdl = config.get("pdl", 0)
     sort = pairs > config["unsorted_pairs"]
     search = triton.next_power_of_2(op.num_experts if sort else config["unsorted_pairs"])
     slots = tiles.most_tiles(pairs, op.num_experts, config["rows"]) if sort else pairs
     down = {**config, "num_stages": config.get("down_stages", config["num_stages"])}
     light = {"num_warps": 4, "pdl": pdl}
+    scalars: tuple[Any, ...] = (*[None] * (12 - len(tensors)), pairs)
+    gate_up_stored, down_stored = (
+        {"PITCH": each.stride(1), "LAYOUT": layout, "LARGEST": largest} for each in tensors[1:3]
+    )
 
     def launch(kernel: Any, grid: tuple[int, int], options: Config, **constants: Any) -> Launch:
-        return Launch(kernel, (*grid, 1), tensors, 6, (pairs,), constants | {"PDL": pdl}, options)
+        return Launch(kernel, (*grid, 1), tensors, 6, scalars, constants | {"PDL": pdl}, options)
 
     def projection(options: Config, n: int, k: int, function: str | None) -> Launch:
         grid = slots * triton.cdiv(2 * n if function else n, config["columns"]), 1
         work = {"N": n, "K": k, "FUNCTION": function, "SORTED": sort, "SEARCH": search}
+        work |= gate_up_stored if function else down_stored
         return launch(_project, grid, options, **work, **layer, **tiles.tile_shapes(config, k))
 
     steps = [launch(_sort, (op.num_experts, 1), light, STEP=SORT_STEP)] if sort else []
     steps.append(projection(config, inner, hidden, op.activation))
     if pairs <= config["fused_pairs"] and choices <= MOST_FUSED_CHOICES:
         last, options, columns = _down_and_sum, down, config["columns"] // choices
-        layer |= {"K": inner, "DEPTH": tiles.tile_shapes(config, inner)["FEW_DEPTH"]}
+        layer |= {"K": inner, "DEPTH": tiles.tile_shapes(config, inner)["FEW_DEPTH"], **down_stored}
     else:
         steps.append(projection(down, hidden, inner, None))
         last, options, columns = _sum, light, SUM_COLUMNS
     grid = tokens, triton.cdiv(hidden, columns)
-    return [
-        *steps,
-        launch(last, grid, options, N=hidden, CHOICES=choices, COLUMNS=columns, **layer),
-    ]
+    sums = {"N": hidden, "CHOICES": choices, "COLUMNS": columns, "FACTOR": factor}
+    return [*steps, launch(last, grid, options, **sums, **layer)]
+
+
+def with_scratch(op: ExpertLayer, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The kernels' first nine parameters, from the definition's first five inputs."""
+    x, ids, shares, *weights = inputs
+    pairs, dtype = ids.numel(), op.torch_dtype
+    shapes = (pairs, op.intermediate_size), (pairs, op.hidden_size), x.shape
+    inner, results, out = (x.new_empty(shape, dtype=dtype) for shape in shapes)
+    order = ids.new_empty(pairs + 2 * op.num_experts, dtype=torch.int32)
+    return x, *weights, inner, results, out, ids, shares, order
 
 
 def from_inputs(
     op: ExpertLayer, config: Config, gpu: Gpu, inputs: Mapping[str, Any]
 ) -> tuple[list[Launch], tuple[torch.Tensor, ...]]:
-    x, ids = inputs["hidden_states"], inputs["topk_ids"]
-    pairs, out = ids.numel(), x.new_empty(x.shape)
-    inner, results = (x.new_empty(pairs, n) for n in (op.intermediate_size, op.hidden_size))
-    order = ids.new_empty(pairs + 2 * op.num_experts, dtype=torch.int32)
-    weights = inputs["gate_up_weights"], inputs["down_weights"]
-    tensors = (x, *weights, inner, results, out, ids, inputs["topk_weights"], order)
-    return launches(op, config, gpu, tensors), (out,)
+    tensors = with_scratch(op, *inputs.values())
+    return launches(op, config, gpu, tensors), (tensors[5],)

@@ -34,12 +34,27 @@ def product(  # type: ignore[no-untyped-def]
     K: tl.constexpr,
     STEP: tl.constexpr,
     DEPTH: tl.constexpr,
+    SHUFFLED: tl.constexpr = False,
+    weight_scales=None,
+    x_scales=None,
+    LARGEST: tl.constexpr = None,
 ):
-    """Rows by columns, in float32. `weights` and `x` point at the first term of each."""
+    """Rows by columns, in float32. `weights` and `x` point at the first term of each.
+
+    Weights in fp8 have a scale for each DEPTH terms. So has `x`, or it is rounded to fp8 here.
+    """
     terms = tl.arange(0, DEPTH)
-    weights = weights[:, None] + terms[None, :] * STEP
+    if SHUFFLED:  # the first terms of 16 rows lie together, 16 bytes of each
+        run: tl.constexpr = 128 // weights.dtype.element_ty.primitive_bitwidth
+        weights = weights[:, None] + (terms // run * (16 * run) + terms % run)[None, :]
+    else:
+        weights = weights[:, None] + terms[None, :] * STEP
     x = x[None, :] + terms[:, None]
     total = tl.zeros([real_columns.shape[0], real_rows.shape[0]], tl.float32)
+    if weight_scales is not None:  # each is loaded a step ahead, which the compiler does not do
+        next_scale = tl.load(weight_scales, real_columns, 0.0)
+    if x_scales is not None:
+        next_x_scale = tl.load(x_scales, real_rows, 0.0)
     for done in range(0, K, DEPTH):
         wanted, given = real_columns[:, None], real_rows[None, :]
         if K % DEPTH:
@@ -47,10 +62,31 @@ def product(  # type: ignore[no-untyped-def]
                 wanted & (terms < K - done)[None, :],
                 given & (terms < K - done)[:, None],
             )
-        total = tl.dot(tl.load(weights, wanted, 0.0), tl.load(x, given, 0.0), total)
-        weights += DEPTH * STEP
+        left, right = tl.load(weights, wanted, 0.0), tl.load(x, given, 0.0)
+        if weight_scales is None:
+            total = tl.dot(left, right, total)
+        else:
+            step = tl.minimum(done + DEPTH, K - 1) // DEPTH
+            if x_scales is None:
+                scale = tl.maximum(tl.max(tl.abs(right), 0).to(tl.float32), 1e-10) / LARGEST
+                right = (right * (1 / scale)[None, :]).to(left.dtype)
+            else:
+                scale, next_x_scale = next_x_scale, tl.load(x_scales + step, real_rows, 0.0)
+            block_scale, next_scale = next_scale, tl.load(weight_scales + step, real_columns, 0.0)
+            total += tl.dot(left, right) * (block_scale[:, None] * scale[None, :])
+        weights += DEPTH * (16 if SHUFFLED else STEP)
         x += DEPTH
     return tl.trans(total)
+
+
+@triton.jit
+def row_of(weights, line, PITCH: tl.constexpr, SHUFFLED: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Where each of these lines begins."""
+    if SHUFFLED:
+        run: tl.constexpr = 128 // weights.dtype.element_ty.primitive_bitwidth
+        return weights + line // 16 * (16 * PITCH) + line % 16 * run
+    else:
+        return weights + line * PITCH
 
 
 @triton.jit

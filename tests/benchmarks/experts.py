@@ -75,8 +75,8 @@ def grouped_row(shape, forced: bool):
     return [stock, torchs, ours, floor], [stock / ours, min(stock, torchs) / ours]
 
 
-def fastest_layer(harness: OpHarness):
-    kernel, gpu = kernels()["fib_apply.expert_layer"], hardware.identify(hardware.default_index())
+def fastest_layer(harness: OpHarness, stem: str = "expert_layer"):
+    kernel, gpu = kernels()[f"fib_apply.{stem}"], hardware.identify(hardware.default_index())
     candidates = [Candidate(kernel.name, kernel.digest, each) for each in kernel.space(gpu.arch)]
     compile_all([launch for each in candidates for launch in harness.launches(each)])
     sides = [*map(harness.substituted, candidates)]

@@ -1,4 +1,4 @@
-"""Lets vLLM's and aiter's Triton attention run on an NVIDIA GPU, with nothing else of theirs.
+"""Lets vLLM's and aiter's Triton kernels run on an NVIDIA GPU, with nothing else of theirs.
 
 VLLM_SOURCE names an unpacked wheel, and AITER_SOURCE a checkout. Their kernels and launchers run
 unedited. The modules that would ask for a server or an AMD GPU are replaced.
@@ -7,9 +7,11 @@ unedited. The modules that would ask for a server or an AMD GPU are replaced.
 import enum
 import importlib
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 import triton
@@ -35,8 +37,8 @@ def _answers(**answers):
     return {name: lambda *_, answer=answer: answer for name, answer in answers.items()}
 
 
-def load_vllm():
-    if root := os.getenv("VLLM_SOURCE"):
+def _set_up_vllm():
+    if (root := os.getenv("VLLM_SOURCE")) and "vllm" not in sys.modules:
         platform = _answers(fp8_dtype=torch.float8_e4m3fn, get_device_capability=(9, 0))
         platform |= _answers(is_rocm=False, is_xpu=False, is_cuda=True, has_device_capability=True)
         platform["is_device_capability_family"] = lambda family: family == 90
@@ -46,7 +48,9 @@ def load_vllm():
             "vllm": {},
             "vllm._custom_ops": {},
             "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
-            "vllm.logger": _answers(init_logger=SimpleNamespace(warning_once=id)),
+            "vllm.logger": _answers(
+                init_logger=SimpleNamespace(warning_once=id, warning=lambda *_: None)
+            ),
             "vllm.platforms": {"current_platform": SimpleNamespace(**platform)},
             "vllm.platforms.rocm": rocm,
             "vllm.triton_utils": {"triton": triton, "tl": triton.language},
@@ -54,7 +58,25 @@ def load_vllm():
         }.items():
             _package(name, root, **attributes)
         _announce("vllm")
+    return root
+
+
+def load_vllm():
+    _set_up_vllm()
     _import("vllm_paged_decode", "vllm_unified_attention")
+
+
+def load_vllm_alone(name):
+    """A module of vLLM, with mocks for those of vLLM's that it imports, and for its packages."""
+    parts = ["vllm", *name.split(".")]
+    if root := _set_up_vllm():
+        for depth in range(2, len(parts)):
+            if ".".join(parts[:depth]) not in sys.modules:
+                _package(".".join(parts[:depth]), root)
+        source = Path(root, *parts).with_suffix(".py").read_text()
+        for imported in re.findall(r"^(?:from|import) (vllm[\w.]+)", source, re.M):
+            sys.modules.setdefault(imported, MagicMock())
+    return importlib.import_module(".".join(parts))
 
 
 def load_aiter():

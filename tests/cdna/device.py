@@ -109,6 +109,9 @@ def _tier(trial, arch):
     if getattr(trial.op, "sinks", False):  # whose kernels the other ops cover
         brief = arch == "gfx942" and "paged_prefill" not in trial.op.kind
         return [pytest.mark.slow if brief else pytest.mark.exhaustive]
+    if hasattr(trial.op, "fp8_dtype"):  # these take several times as long to build
+        first = trial.case == trial.op.samples()[0][1] and trial.op.fp8_dtype
+        return [pytest.mark.slow if first else pytest.mark.exhaustive]
     return [] if is_usual(trial) else [pytest.mark.slow]
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import pkgutil
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +16,7 @@ UNWRITTEN = 7.0
 
 
 def function(name):
-    module, _, attribute = adapters()[name].target.partition(":")
-    return getattr(importlib.import_module(module), attribute)
+    return pkgutil.resolve_name(adapters()[name].target)
 
 
 def ints(values):

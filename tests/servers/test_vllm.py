@@ -22,8 +22,9 @@ pytestmark = pytest.mark.skipif(not is_real("vllm"), reason="vLLM is not install
 @pytest.mark.parametrize("name", [name for name in adapters() if name.startswith("vllm_")])
 def test_the_stand_in_has_the_real_parameters(name):
     module, _, attribute = adapters()[name].target.partition(":")
+    attribute = attribute.rpartition(".")[2]
     source = Path(STAND_INS, *module.split(".")).with_suffix(".py").read_text()
-    (ours,) = (x for x in ast.parse(source).body if getattr(x, "name", "") == attribute)
+    (ours,) = (x for x in ast.walk(ast.parse(source)) if getattr(x, "name", "") == attribute)
     assert [each.arg for each in ours.args.args] == [*inspect.signature(function(name)).parameters]
 
 

@@ -102,7 +102,7 @@ def _argument_block(binary, settings, grid, arguments):
     slots = re.findall(
         r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", binary.assembly
     )
-    given = iter(arguments)
+    given = (each for each in arguments if each is not None)  # which is a constant
     for offset, size, kind in slots:
         # Triton appends pointers to scratch space, which are null when it needs none.
         value = hidden.get(kind, 0) if kind.startswith("hidden") else next(given, 0)

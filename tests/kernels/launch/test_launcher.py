@@ -11,6 +11,7 @@ from tests.kernels.launch import launcher_scenarios as scenarios
 ONE_KIND_A_KERNEL = [
     [op.kind for op in kernel.module.OPS if "sinks" not in op.kind][-1]
     for kernel in catalog.kernels().values()
+    if kernel.stem != "fused_experts"  # whose kernels are those of expert_layer
 ]
 KINDS = [
     pytest.param(op.kind, marks=[] if op.kind in ONE_KIND_A_KERNEL else [pytest.mark.slow])

@@ -69,3 +69,28 @@ def shuffle(weight, undo=False):
     result = whole[..., places.argsort() if undo else places].view(weight.dtype).view(weight.shape)
     result.is_shuffled = not undo
     return result
+
+
+def rounded_to_fp8(x, kind):
+    """With a scale for each 128 elements. Gives float64."""
+    largest = 448 if kind == torch.float8_e4m3fn else 224
+    scale = x.float().unflatten(-1, (-1, 128)).abs().amax(-1).clamp(min=1e-10) / largest
+    return scaled((x / scale.repeat_interleave(128, -1)).to(kind), scale)
+
+
+def experts(x, w1, w2, shares, ids, dtype, activation="silu", scales=(None, None), x_scale=None):
+    """A token at a time. As in the servers, every result in between is rounded to `dtype`."""
+    kind, functional = w1.dtype, torch.nn.functional
+    operand = torch.Tensor.double if scales[0] is None else lambda x: rounded_to_fp8(x, kind)
+    act = functional.silu if activation == "silu" else functional.gelu
+    w1, w2 = (
+        w.double() if scale is None else scaled(w, scale, 128)
+        for w, scale in zip((w1, w2), scales, strict=True)
+    )
+    x = operand(x) if x_scale is None else scaled(x, x_scale)
+    total = torch.zeros_like(x)
+    for token, choice in ((ids >= 0) & (ids < len(w1))).nonzero().tolist():
+        gate, up = (w1[ids[token, choice]] @ x[token]).to(dtype).double().chunk(2)
+        result = w2[ids[token, choice]] @ operand((act(gate) * up).to(dtype)[None])[0]
+        total[token] += (result * shares[token, choice]).to(dtype)
+    return total.to(dtype)
