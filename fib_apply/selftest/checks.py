@@ -15,7 +15,7 @@ from fib_apply.evidence.records import optional_host
 from fib_apply.log import summarise
 from fib_apply.selftest.lanes import harness_of
 from fib_apply.selftest.problems import Problem
-from fib_apply.selftest.results import Result, failure_in
+from fib_apply.selftest.results import TOO_LARGE, Result, failure_in
 
 Send = Callable[[Any], None]
 
@@ -35,7 +35,10 @@ def check(problem: Problem, number: int, send: Send) -> Result:
     sweep.number = number
     remark = sweep.run().remark
     if failures:
-        return Result(status="failed", detail=failure_in(failures[0]))
+        detail = failure_in(failures[0])
+        return Result(
+            status="unchecked" if number and TOO_LARGE in detail else "failed", detail=detail
+        )
     return Result(status="passed" if sweep.finished else "unchecked", detail=remark)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 def begin(log: Path, shared: bool, _: Callable[[Any], None]) -> None:
     """A GPU's runtime explains a fault only on the standard error, so that goes to the log."""
-    with open(log, "wb") as file:
+    with open(log, "ab") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     faulthandler.enable()

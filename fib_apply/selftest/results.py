@@ -13,7 +13,8 @@ from fib_apply.bench.scheduling.messages import Ticket
 from fib_apply.data import Definition, Trace, files
 
 STAGES = ADAPTERS, KERNELS, CONCURRENCY, SHAPES = "adapters", "kernels", "concurrency", "shapes"
-ABSENT = "not installed"
+ABSENT, REFERENCE = "not installed", "the reference"
+TOO_LARGE = "OutOfResources"  # some configurations are expected not to fit some ops
 
 
 class Result(pydantic.BaseModel):

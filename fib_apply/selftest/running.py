@@ -24,12 +24,21 @@ from fib_apply.bench.scheduling.workers import Lost, only_gpu
 from fib_apply.data import Trace, TraceSet, files
 from fib_apply.errors import UserError
 from fib_apply.selftest import process
-from fib_apply.selftest.results import SHAPES, STAGES, Journal, Plan, Result, Task, failure_in
+from fib_apply.selftest.results import (
+    REFERENCE,
+    SHAPES,
+    STAGES,
+    TOO_LARGE,
+    Journal,
+    Plan,
+    Result,
+    Task,
+    failure_in,
+)
 from fib_apply.selftest.workers import LoggedWorker
 
 JOURNAL, FACTS, DATASET = "results.jsonl", "machine.json", "dataset"
 _SHORT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC_FAILED")
-_TOO_LARGE = "OutOfResources"  # some configurations are expected not to fit some ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +127,7 @@ class Selftest:
         tasks = {task.name: task for each in plans for task in each.tasks}
         wanted = [x for x in tasks.values() if _matches(x.name, self.options.only)]
         if not wanted:
-            raise UserError(
-                "--only matches no task. They are named like 'kernels/rmsnorm #0 on …'."
-            )
+            raise UserError("--only matches no task. Try adapters/, kernels/ or an op's name.")
         self._start_dataset(plans)
         self.facts, self.tasks = facts, _by_value(wanted)
 
@@ -193,18 +200,10 @@ class Selftest:
     def _measure(self, task: Task, ticket: Ticket, coming: Sequence[Task], worker: Any) -> Result:
         course = _Heard(self._driver, ticket, lambda _: None)
         ahead = [x.work.job for x in coming if isinstance(x.work, Ticket) and not x.excluded]
-        changes: dict[str, Any] = {
-            "excluded": task.excluded,
-            "ahead": ahead if self._single else (),
-        }
-        course.order = dataclasses.replace(course.order, **changes)
+        ahead = ahead if self._single else []
+        course.order = dataclasses.replace(course.order, excluded=task.excluded, ahead=ahead)
         course.failures = []
-        outcome = course.follow(worker)
-        result = _result_of(outcome, course.failures)
-        result.baseline = (
-            ticket.label.against_reference() if outcome.by_reference else ticket.label
-        ).baseline
-        return result
+        return _result_of(course.follow(worker), course.failures, ticket.label.baseline)
 
 
 class _Heard(Course):
@@ -215,9 +214,9 @@ class _Heard(Course):
         self.failures += [] if trace.is_successful() else [trace]
 
 
-def _result_of(outcome: Outcome, failures: Sequence[Trace]) -> Result:
-    faults = [text for text in map(failure_in, failures) if _TOO_LARGE not in text]
-    earlier = outcome.failures > len(failures) and _TOO_LARGE not in outcome.remark  # if resumed
+def _result_of(outcome: Outcome, failures: Sequence[Trace], baseline: str) -> Result:
+    faults = [text for text in map(failure_in, failures) if TOO_LARGE not in text]
+    earlier = outcome.failures > len(failures) and TOO_LARGE not in outcome.remark  # if resumed
     died = outcome.worker_spent or "outside the solution" in outcome.remark
     if faults or earlier or died:
         detail = "\n".join(faults[:3]) or outcome.remark
@@ -225,6 +224,7 @@ def _result_of(outcome: Outcome, failures: Sequence[Trace]) -> Result:
     return Result(
         status="passed" if outcome.sizes and not outcome.by_reference else "unchecked",
         detail=outcome.remark,
+        baseline=REFERENCE if outcome.by_reference else baseline,
         ratios=[round(each, 3) for each in outcome.device_ratios],
         wins=max(outcome.eager_wins, outcome.captured_wins),
     )

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from fib_apply.adapters.hosts import optional_hosts
 from fib_apply.log import printable
-from fib_apply.selftest.results import STAGES, Result
+from fib_apply.selftest.results import REFERENCE, STAGES, Result
 
 WIDTH, MOST_FAILURES, MOST_REASONS = 100, 2, 3
 COLUMNS = {"passed": "passed", "failed": "failed", "unchecked": "not checked", "stopped": "left"}
@@ -64,7 +64,7 @@ def _lines(facts: Mapping[str, str], results: Sequence[Result], scope: str) -> I
 def _speeds(results: Sequence[Result]) -> Iterator[str]:
     by_baseline = defaultdict(list)
     for each in results:
-        if each.ratios and each.baseline != "the reference":
+        if each.ratios and each.baseline != REFERENCE:
             by_baseline[each.baseline].append(each)
     for baseline, own in by_baseline.items():
         ratios = [ratio for each in own for ratio in each.ratios]

@@ -20,11 +20,10 @@ class LoggedWorker(LocalWorker):
     def __init__(self, log: Path, seconds: float, shared: bool, **variables: str) -> None:
         super().__init__(**variables)
         self.shared, self._log, self._seconds = shared, log, seconds
-        self._begun = False
+        log.write_bytes(b"")
 
     def send(self, message: object) -> None:
-        if not self._begun or self._connection is None:
-            self._begun = True
+        if self._connection is None:
             super().send(functools.partial(process.begin, self._log, self.shared))
             self.receive(None)
         super().send(message)
@@ -50,11 +49,11 @@ class LoggedWorker(LocalWorker):
         """Get ready for the next task. Returns both ends of what this one printed."""
         if spoiled or (self._connection is not None and self.call(process.end) is not True):
             self.retire()
-        self._begun = False
         with open(self._log, errors="replace") as file:
             # Only whole lines, since half a name could not be recognised and removed.
             lines = (line for line in file if len(line) < LONGEST_LINE)
             first, last = [*itertools.islice(lines, LOG_LINES)], deque(lines, LOG_LINES)
+        self._log.write_bytes(b"")
         return "".join([*first, *last]).rstrip()
 
 
