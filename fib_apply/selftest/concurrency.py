@@ -53,7 +53,7 @@ def in_threads(problem: Problem) -> None:
                 lane.call()
                 lane.replay()
 
-    with choosing(shipped()) as tally, ThreadPoolExecutor(LANES) as threads:
+    with choosing(shipped(), problem.form.adapter) as tally, ThreadPoolExecutor(LANES) as threads:
         lanes = [Lane(problem) for _ in range(LANES)]
         timing.keep_busy(HOLD_MICROSECONDS)
         start = torch.cuda.current_stream().record_event()
@@ -66,7 +66,7 @@ def in_threads(problem: Problem) -> None:
 def after_its_route(problem: Problem) -> None:
     """A graph outlives the route that it was captured through, and uses no freed memory."""
     torch.cuda.empty_cache()
-    with choosing(shipped()) as tally:
+    with choosing(shipped(), problem.form.adapter) as tally:
         lane = Lane(problem)
     _require_served(problem, tally, 2)
     taken = take_free_memory()
@@ -82,7 +82,7 @@ def at_length(problem: Problem, calls: int) -> None:
     op, draw = problem.op, random.Random(0)
     cases = op.ladder([op.size(problem.case)], small=False)[-4:]
     for number, case in enumerate(cases):
-        with choosing(shipped(number)) as tally:
+        with choosing(shipped(number), problem.form.adapter) as tally:
             lane = Lane(problem._replace(case=case))
             rounds = -(-calls // (2 * PAIRS * len(cases) * (1 if lane.replans else 10)))
             with torch.cuda.stream(lane.stream):

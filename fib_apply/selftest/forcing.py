@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fib_apply import hardware
 from fib_apply.adapters.base import Call, adapters
-from fib_apply.api import stats
+from fib_apply.api import Counts, stats
 from fib_apply.apply.runtime import ApplyRuntime
 from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.dispatch import active
@@ -50,9 +50,14 @@ def shipped(number: int = 0) -> Choose:
 
 
 @contextlib.contextmanager
-def choosing(choose: Choose) -> Iterator[Tally]:
-    """Yields what afterwards holds the block's counts."""
-    before, tally = stats(), Tally()
+def choosing(choose: Choose, adapter: str = "") -> Iterator[Tally]:
+    """Yields what afterwards holds the block's counts: of all calls, or of one adapter's."""
+
+    def counts() -> Counts:
+        none = Counts(hits=0, misses=0, declined={})
+        return stats()["adapters"].get(adapter, none) if adapter else stats()
+
+    before, tally = counts(), Tally()
     active.choosers.append(choose)
     active.refresh()
     try:
@@ -60,7 +65,7 @@ def choosing(choose: Choose) -> Iterator[Tally]:
     finally:
         active.choosers.pop()
         active.refresh()
-        after = stats()
+        after = counts()
         tally.hits, tally.misses = (
             after["hits"] - before["hits"],
             after["misses"] - before["misses"],
