@@ -13,12 +13,12 @@ class Transfer:
     """
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._sizes = {name: tensor.numel() for name, tensor in tensors.items()}
+        self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self._host: torch.Tensor | None = None
         self.finished = False
         if not tensors:
             return
-        packed = torch.cat(list(tensors.values()))
+        packed = torch.cat([each.flatten() for each in tensors.values()])
         # Not an inference tensor, whatever mode the application is in.
         with torch.inference_mode(False):
             host = torch.empty(
@@ -36,10 +36,9 @@ class Transfer:
     def read(self) -> dict[str, torch.Tensor]:
         if self._host is None:
             return {}
-        parts = torch.split(
-            torch.from_numpy(self._host.numpy()[:-1].copy()), [*self._sizes.values()]
-        )
-        return dict(zip(self._sizes, parts, strict=True))
+        sizes = [shape.numel() for shape in self._shapes.values()]
+        parts = torch.split(torch.from_numpy(self._host.numpy()[:-1].copy()), sizes)
+        return {n: x.view(shape) for (n, shape), x in zip(self._shapes.items(), parts, strict=True)}
 
     def release(self) -> bool:
         """Free the host memory if the reader has finished."""

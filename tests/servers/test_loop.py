@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from fib_apply import TraceSet, enable_apply, enable_tracing
+from tests.adapters import test_experts as layers
+from tests.adapters import test_scaled_products as products
 from tests.attention import assert_output
 from tests.conftest import CHECKOUT, STAND_INS
 from tests.dispatch.counting import counted
@@ -77,3 +79,29 @@ def test_the_whole_loop(python, dataset_path, monkeypatch):
     with counted() as tally, enable_apply():
         application()
     assert tally == {"hits": 3, "misses": 3}
+
+
+@pytest.mark.exhaustive
+@on_the_cpu_back_end
+def test_the_whole_loop_of_fp8_products_and_experts(python, dataset_path, monkeypatch, flashinfer):
+    def application():
+        for name in ("torch, out", "flashinfer", "vllm", "aiter, shuffled blocks"):
+            scaling, call = products.CALLS[name]
+            products.assert_exact(call(*(given := products.operands(scaling))), scaling, *given)
+        for name, kind in (layers.VLLM, layers.FP8), (layers.SGLANG, ""), (layers.AITER, ""):
+            layer, arguments, keywords, *_ = layers.call_of(name, kind, tokens=1)
+            layer(*arguments, **keywords)
+
+    monkeypatch.setenv("FIB_PATCH_TORCH", "1")
+    with enable_tracing():
+        application()
+    path = os.pathsep.join(map(str, (CHECKOUT, os.getenv("PYTHONPATH", ""), STAND_INS)))
+    report = python("-m", "fib_apply", "run", *QUICKLY, PYTHONPATH=path).stdout
+    traces = [each for own in TraceSet.from_path(dataset_path).traces.values() for each in own]
+    assert all(trace.is_successful() for trace in traces), report
+    assert len({each.evaluation.fib_apply["form"][0] for each in traces}) == 7, report
+
+    monkeypatch.setenv("FIB_MIN_SPEEDUP", "0")
+    with counted() as tally, enable_apply():
+        application()
+    assert tally == {"hits": 7}
