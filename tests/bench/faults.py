@@ -22,6 +22,7 @@ from fib_apply.ops.prefill import PagedPrefill, Prefill, RaggedPrefill, SinglePr
 from fib_apply.ops.rope import CachedRope
 from fib_apply.ops.rows import RowOp
 from fib_apply.ops.sampling import Sampling
+from fib_apply.ops.scaled_gemm import ScaledGemm
 from fib_apply.ops.single_decode import SingleDecode
 
 SPECIAL, OUTLIER, DEGENERATE = "Special and extreme values", "Outliers", "Degenerate sizes"
@@ -69,7 +70,8 @@ def append(op, inputs, write=lambda old, new: new):
 
 
 def first(inputs):
-    return next(iter(inputs))
+    """An input in fp8 has its special values in its scales."""
+    return "hidden_scale" if "hidden_scale" in inputs else next(iter(inputs))
 
 
 def values_of(inputs):
@@ -85,7 +87,11 @@ def computes_rows(op):
     return not isinstance(op, AppendPagedKV | Sampling) or getattr(op, "function", "") == "softmax"
 
 
-@fault(OUTLIER, RowOp, GroupedGemm, ExpertLayer, *ATTENTION)
+def takes_16_bits(op):
+    return not isinstance(op, ScaledGemm) and not getattr(op, "quantised", False)
+
+
+@fault(OUTLIER, RowOp, GroupedGemm, ExpertLayer, *ATTENTION, when=takes_16_bits)
 def saturates_at_the_range_of_float16(op, right, inputs):
     caches = op.overwrites if isinstance(op, AppendPagedKV) else ()
     wide = [n for n, x in inputs.items() if getattr(x, "dtype", None) == torch.bfloat16]
@@ -99,9 +105,9 @@ def masks_other_rows_by_multiplying(op, right, inputs):
 
 @fault(SPECIAL, RowOp, GroupedGemm, ExpertLayer, when=lambda op: not isinstance(op, AppendPagedKV))
 def divides_each_row_by_its_greatest_element(op, right, inputs):
-    x = inputs[first(inputs)]
+    x = inputs[name := first(inputs)]
     scale = x.double().abs().amax(-1, keepdim=True)
-    return right(inputs | {first(inputs): (x / scale * scale).to(x.dtype)})
+    return right(inputs | {name: (x.double() / scale * scale).to(x.dtype)})
 
 
 @fault(SPECIAL, CachedRope)
