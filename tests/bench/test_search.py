@@ -56,6 +56,12 @@ def test_for_a_graph_a_specialist_gets_all_lengths_and_the_batch_size_below():
     assert chosen(GRID, [10] * 9, specialist, replayed=True)[1] == [3, 4, 5, 6, 7, 8]
 
 
+def test_for_a_graph_the_batches_between_two_sizes_get_one_that_loses_at_neither():
+    small, large, steady = [5] * 6 + [30] * 3, [30] * 6 + [5] * 3, [30] * 3 + [15] * 6
+    regions = chosen(GRID, small, large, steady, stock=20, replayed=True)
+    assert {*regions[2]} >= {3, 4, 5, 6, 7, 8}
+
+
 def test_any_timings_give_at_most_six_and_the_first_covers_everything():
     generator = random.Random(0)
     for replayed in [False, True] * 20:

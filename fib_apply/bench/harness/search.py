@@ -1,5 +1,6 @@
 """Picks a few configurations from quick timings, and the sizes on which to measure each."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,6 +41,8 @@ def finalists(
         groups.setdefault(size.rows if replayed else index, []).append(index)
     modes = (False,) if replayed else (False, True)
     units = [_Unit(indices, eager) for indices in groups.values() for eager in modes]
+    if replayed:  # a batch between two sizes needs one configuration that loses at neither
+        units += [_Unit(low + high, False) for low, high in itertools.pairwise(groups.values())]
     leanest = min(host.values())
     issue = {config: us if us > leanest * HOST_NOISE else leanest for config, us in host.items()}
 
