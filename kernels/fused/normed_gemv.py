@@ -74,7 +74,6 @@ def _normed_gemv(  # type: ignore[no-untyped-def]
         if band < ahead:
             prefetch(b, N // PARTS * K, PARTS, BAND // PARTS * K, LANES)
         tl.extra.cuda.gdc_wait()
-    if PDL == 2:
         tl.extra.cuda.gdc_launch_dependents()
     row, depth = tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, None, :]
     offsets = tl.minimum(row, rows - 1)[:, None, None] * K + depth
@@ -93,8 +92,6 @@ def _normed_gemv(  # type: ignore[no-untyped-def]
         tl.atomic_cas(counter, found, marked, sem="relaxed")
         tl.atomic_add(counter, 1, sem="relaxed")
         result = tl.sum(values.to(tl.float32) * weights.to(tl.float32), 2)
-        if PDL == 1:
-            tl.extra.cuda.gdc_launch_dependents()
         if BIAS:
             result += tl.load(bias + first + column[None, :]).to(tl.float32)
         live = (row < rows)[:, None]
@@ -103,8 +100,6 @@ def _normed_gemv(  # type: ignore[no-untyped-def]
         else:
             tl.store(out + row[:, None] * N + first + column[None, :], result, live)
     else:  # the last to start, so those that it waits for are running
-        if PDL == 1:
-            tl.extra.cuda.gdc_launch_dependents()
         normed, total = _normed(x, residual, weight, offsets, depth, eps, K)
         every = counters + tl.arange(0, COUNTERS) * PITCH
         while _readers(every) < N // BAND:

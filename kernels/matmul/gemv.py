@@ -61,6 +61,8 @@ def _multiply_plainly(  # type: ignore[no-untyped-def]
         if first < ahead:
             prefetch(b, b_stride, tl.minimum(BAND, n - first), k, LANES)
         tl.extra.cuda.gdc_wait()
+    if PDL == 2:
+        tl.extra.cuda.gdc_launch_dependents()
     row, column, depth = tl.arange(0, ROWS), tl.arange(0, BAND), tl.arange(0, DEPTH)[None, None, :]
     # Past an edge, the last row is read again.
     a += tl.minimum(row, rows - 1)[:, None, None] * a_stride + depth
@@ -74,7 +76,7 @@ def _multiply_plainly(  # type: ignore[no-untyped-def]
             values = tl.load(a + at, at + depth < k, 0.0)
         products = values.to(tl.float32) * weights.to(tl.float32)
         totals += tl.sum(tl.reshape(products, [ROWS, BAND, DEPTH // 8, 8]), 3)
-    if PDL:
+    if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
     result, live = tl.sum(totals, 2), (first + column < n)[None, :]
     if BIAS:
@@ -101,7 +103,7 @@ def launch(
         "DEPTH": depth,
         "WHOLE": op.k % depth == 0,
         "BIAS": op.bias,
-        "PDL": config.get("pdl", 0),
+        "PDL": config.get("plain_pdl", config.get("pdl", 0)),
         "LANES": lanes,
     }
     grid, scalars = (triton.cdiv(op.n, band), 1, 1), (rows, op.n, *along_k, ahead // op.k)
