@@ -38,9 +38,10 @@ LONG = 2048  # keys: enough to be split among programs, which is when scratch me
 
 
 def problems_of(adapter: Adapter) -> list[Problem]:
+    """One for each kind of op and kernel, in the last of its usual forms."""
     form = adapter.usual_forms()[-1]
-    found = {(type(each.op), each.kernel): each for each in reversed(problems.through(adapter))}
-    return [x._replace(form=form, case=_lengthened(x.op, x.case)) for x in found.values()]
+    usual = (each for each in problems.through(adapter) if each.form == form)
+    return [each._replace(case=_lengthened(each.op, each.case)) for each in usual]
 
 
 def in_threads(problem: Problem) -> None:

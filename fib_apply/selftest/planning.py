@@ -46,6 +46,9 @@ class _Planner:
     def add_kernels(self) -> dict[str, str]:
         for kernel in kernels().values():
             samples, count = problems.by_name(kernel), len(kernel.space(self.gpu.arch))
+            if not samples:
+                self.tasks.append(Task(KERNELS, kernel.stem, None, "it does not run on this GPU"))
+                continue
             pairs = [(s, c) for s in range(len(samples)) for c in range(count)]
             if not self.on_gpu:
                 pairs = pairs[:count]

@@ -1,5 +1,6 @@
 """The problems on which kernels and adapters are tried. An adapter's need its host imported."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fib_apply import ops, settings
+from fib_apply import hardware, ops, settings
 from fib_apply.adapters.base import Adapter, Form, adapters
 from fib_apply.bench.scheduling.planning import case_of
 from fib_apply.data import Definition, TraceSet, Workload
+from fib_apply.errors import Declined
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.kernels.launch.catalog import Kernel, kernels_for
 from fib_apply.ops.base import Op
@@ -116,9 +118,13 @@ def through(adapter: Adapter) -> list[Problem]:
 
 
 def by_name(kernel: Kernel) -> list[Problem]:
-    """Its ops' samples, which are held to their references."""
-    samples = (each for kind in kernel.module.OPS for each in kind.samples())
-    return [Problem(op, REFERENCE, case, kernel.name) for op, case in samples if kernel.serves(op)]
+    """Its ops' samples, which are held to their references. Not those in another maker's fp8."""
+    gpu, found = hardware.identify(hardware.default_index()), []
+    for op, case in (each for kind in kernel.module.OPS for each in kind.samples()):
+        with contextlib.suppress(Declined):
+            if kernel.serves(op) and kernel.usable(op, gpu):
+                found.append(Problem(op, REFERENCE, case, kernel.name))
+    return found
 
 
 def is_adapted(kernel: Kernel) -> bool:

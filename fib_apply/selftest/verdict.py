@@ -1,14 +1,16 @@
 """The selftest's outcome on one screen."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from fib_apply.adapters.hosts import optional_hosts
 from fib_apply.log import printable
 from fib_apply.selftest.results import REFERENCE, STAGES, Result
 
 WIDTH, MOST_FAILURES, MOST_REASONS = 100, 2, 3
+_PREFIX = re.compile(r"^(not measured|measured against [^:]*|\{.*?\} skipped): ")
 COLUMNS = {"passed": "passed", "failed": "failed", "unchecked": "not checked", "stopped": "left"}
 HEADINGS = (
     "Adapters, against their hosts",
@@ -68,6 +70,9 @@ def _speeds(results: Sequence[Result]) -> Iterator[str]:
             by_baseline[each.baseline].append(each)
     for baseline, own in by_baseline.items():
         ratios = [ratio for each in own for ratio in each.ratios]
+        if not all(each.alone for each in own):  # a neighbour's work spoils some of the timings
+            yield f"Against {baseline}: its GPU time over ours is roughly {median(ratios):.1f}x"
+            continue
         yield (
             f"Against {baseline}: wins at {sum(each.wins for each in own)} of {len(ratios)} sizes. "
             f"Its GPU time over ours: {geometric_mean(ratios):.2f}x "
@@ -76,7 +81,8 @@ def _speeds(results: Sequence[Result]) -> Iterator[str]:
 
 
 def _first_line(result: Result) -> str:
-    return result.detail.partition("\n")[0].removeprefix("not measured: ")
+    """Without what `run` puts before a cause."""
+    return _PREFIX.sub("", result.detail.partition("\n")[0])
 
 
 def _fitted(line: str) -> str:

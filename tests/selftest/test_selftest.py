@@ -1,11 +1,8 @@
 """The whole command, on a copy of the package that has a faulty kernel and no tests."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
-import zipfile
 
 import pytest
 import torch
@@ -15,65 +12,10 @@ from fib_apply.data import TraceSet
 from tests import shipping
 from tests.cli.commands import refusal
 from tests.conftest import CHECKOUT
+from tests.selftest.machine import Machine
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="it counts the CPU's tasks")
-FAULTS = ["none", "crash", "hang", "raise", "wrong", "kill", "interrupt"]
-FAULTY = """
-import ctypes, dataclasses, os, pathlib, signal, time
-from fib_apply.kernels.layers import rmsnorm
-from fib_apply.ops.rmsnorm import RMSNorm
-
-OPS, OPERANDS, supports, launches = (RMSNorm,), "faulty", rmsnorm.supports, rmsnorm.launches
-
-def from_inputs(op, config, gpu, inputs):
-    fault = %r[config["fault"]]
-    print("in", os.getcwd(), "as", os.environ["USER"])
-    if fault == "crash":
-        ctypes.string_at(0)
-    if fault == "hang":
-        time.sleep(1000)
-    if fault == "raise":
-        open(os.path.join(os.environ["FIB_DATASET_PATH"], "absent"))
-    if fault in ("kill", "interrupt") and not os.path.exists("mended"):
-        driver = pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().split()[3]
-        os.kill(int(driver), signal.SIGKILL if fault == "kill" else signal.SIGTERM)
-        time.sleep(1000)
-    op = dataclasses.replace(op, eps=1.0) if fault == "wrong" else op
-    return rmsnorm.from_inputs(op, config, gpu, inputs)
-"""
 SECRETS = ("Ada King", "aking", "our model")
-
-
-class Machine:
-    def __init__(self, folder):
-        self.home = folder / "Ada King"
-        package = self.home / "code" / "fib_apply"
-        shutil.copytree(CHECKOUT / "fib_apply", package)
-        (package / "kernels/layers/faulty.py").write_text(FAULTY % FAULTS)
-        space = [{"num_warps": 1, "fault": n} for n in range(len(FAULTS))]
-        (package / "kernels/layers/faulty.json").write_text(json.dumps({"portable": space}))
-        self.archive = self.home / "fib-apply-selftest" / "selftest.zip"
-
-    def selftest(self, *faults, options=("--workers=1",), also=()):
-        only = [*(f"faulty #{FAULTS.index(each)}" for each in faults), *also]
-        variables = {"PYTHONPATH": self.home / "code", "HOME": self.home, "USER": "aking"}
-        variables["FIB_DATASET_PATH"] = "/srv/our model"
-        return subprocess.run(
-            [sys.executable, "-m", "fib_apply", "selftest", *options, "--only", *only],
-            cwd=self.home,
-            env=os.environ | {name: str(value) for name, value in variables.items()},
-            capture_output=True,
-            text=True,
-            timeout=600,
-        )
-
-    def members(self):
-        with zipfile.ZipFile(self.archive) as archive:
-            return {name: archive.read(name).decode() for name in archive.namelist()}
-
-    def result(self, fault):
-        results = map(json.loads, self.members()["results.jsonl"].splitlines())
-        return next(x for x in results if f"faulty #{FAULTS.index(fault)} " in x["name"])
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +29,7 @@ def finished(tmp_path_factory):
 def test_each_fault_costs_one_check(finished):
     machine, process = finished
     assert process.returncode == 1 and "FAILED (a selection): 3 passed, 3 failed" in process.stdout
-    assert "aiter not installed, vllm not installed" in process.stdout
+    assert "vllm not installed" in process.stdout
     assert len(process.stdout.splitlines()) <= 24
     assert machine.result("none")["status"] == "passed"
     assert machine.result("wrong")["detail"].startswith("INCORRECT_NUMERICAL")
