@@ -10,7 +10,7 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, NonNegativeInt, Posi
 from fib_apply.errors import UserError
 from fib_apply.tuning.model_files import Fields, read_fields
 
-FP8_SCALES = {"tensor": "fp8 by tensor", "channel": "fp8 by row", "block": "fp8 in blocks"}
+_SCALINGS = {"tensor": "tensor", "channel": "row", "block": "block"}
 _GEMMA: Fields = {"gemma_norm": True, "hidden_activation": "gelu_pytorch_tanh", "head_dim": 256}
 _QWEN: Fields = {"use_sliding_window": False}
 # What a type's code does, or takes by default, and its files leave unsaid. A file overrules it, and
@@ -26,7 +26,8 @@ _UNSAID: dict[str, Fields] = {
     "gemma3(text)?": _GEMMA
     | {"use_qk_norm": True, "sliding_window_pattern": 6, "vocab_size": 262208}
     | {"num_attention_heads": 8, "num_key_value_heads": 4},
-    "llama4(text)?": {"rope_interleave": True, "n_shared_experts": 1, "attention_chunk_size": 8192},
+    "llama4(text)?": {"rope_interleave": True, "n_shared_experts": 1, "attention_chunk_size": 8192}
+    | {"weighs_input": True},
 }
 _OTHER_PARTS = {
     "vision_config": "the vision encoder",
@@ -44,7 +45,7 @@ def _named(*names: str, default: Any = 0) -> Any:
 
 
 class Quantisation(pydantic.BaseModel):
-    weights: str = ""  # one of FP8_SCALES' values, or the file's own name for another method
+    weights: str = ""  # how fp8 is scaled, or in quotes the file's name for another method
     attention: str = ""  # the same of attention's projections, which are often exempt
     fp8_cache: bool = False
 
@@ -86,6 +87,8 @@ class Model(pydantic.BaseModel):
     n_shared_experts: NonNegativeInt = 0
     shared_expert_intermediate_size: NonNegativeInt = 0
     swiglu_limit: NonNegativeFloat = 0
+    weighs_input: bool = False  # whether the router's weights scale the experts' input
+    routed_scaling_factor: float = 1
 
     vocab_share: int = 0  # the rows of the output layer that a rank holds
     left_out: list[str] = []
@@ -197,7 +200,10 @@ def _quantisation(fields: Fields) -> Quantisation:
         scales = group.get("strategy", "tensor")
     elif quark.get("dtype") == "fp8_e4m3":
         scales = quark.get("qscheme", "").removeprefix("per_")
-    weights = FP8_SCALES.get(scales or "", repr(method))
+    blocks = config.get("weight_block_size") or group.get("block_structure") or [128, 128]
+    if blocks != [128, 128]:
+        scales, method = None, f"fp8 in blocks of {blocks}"
+    weights = _SCALINGS.get(scales or "", repr(method))
     lists = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude")
     exempt = [name for each in lists for name in config.get(each) or ()]
     plain = any(re.search(r"self_attn(\.o_proj|\.?\*)?$", x) and "vis" not in x for x in exempt)

@@ -20,11 +20,14 @@ from fib_apply.errors import Declined
 from fib_apply.log import summarise
 from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
+from fib_apply.ops.fused_experts import FusedExperts
 from fib_apply.ops.gemm import Gemm
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.merge import MergeState
 from fib_apply.ops.mla import MlaDecode, MlaPrefill
 from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill
+from fib_apply.ops.scaled_gemm import BLOCK, SCALINGS, ScaledGemm
+from fib_apply.ops.sinks import WITH_SINKS
 from fib_apply.ops.sizes import MOST_TOKENS, Case
 from fib_apply.tuning.model import Model
 from fib_apply.tuning.servers import SERVERS, Way
@@ -38,6 +41,8 @@ UNREACHED = "this server makes no adapted call for that"
 
 
 def site_for(adapter: str) -> Site:
+    if not adapter:
+        raise Declined(UNREACHED)
     if problem := load_host(adapters()[adapter].host.name):
         raise Declined(problem)
     return site_of(Form(adapter, (), ""))
@@ -55,13 +60,19 @@ def call(adapter: str, /, *arguments: Any, **keywords: Any) -> Any:
 
 class ModelCalls:
     def __init__(self, model: Model, server: str, page_size: int) -> None:
-        self.model, self.server = model, SERVERS[server]
+        self.model, usual = model, SERVERS[server]
+        changes = (
+            usual.with_sinks if model.sinks else usual.with_window if any(model.windows) else {}
+        )
+        self.server = usual._replace(**changes)
         self.page_size = self.server.any_page_size * page_size or self.server.page_size
         self.device = hardware.torch_device(hardware.default_index())
         self.dtype = "float16" if model.dtype == "float16" else "bfloat16"
         self.heads = model.num_attention_heads, model.num_key_value_heads
         self.left_out = dict.fromkeys(model.left_out, "only a trace of the server shows that")
         self.any_made = False
+        self.arch = hardware.identify(hardware.default_index()).arch
+        self.fp8 = fp8.E4M3FNUZ if self.arch == "gfx942" else fp8.E4M3FN
 
     @contextlib.contextmanager
     def part(self, name: str) -> Iterator[None]:
@@ -94,7 +105,7 @@ class ModelCalls:
         """In a layer's order, and each on the result of the one before, so that pairs are seen."""
         model, tokens = self.model, requests * (1 if decoding else length)
         residual, case = self.blank(tokens, model.hidden_size), Case(requests, (length,) * requests)
-        x = self.norm(residual)
+        x = self.norm(self.norm(residual), residual)  # the first layer's, and a later one's
         attend = self.latent_attention if model.kv_lora_rank else self.attention
         width = attend(x, case if decoding else replace(case, queries=case.lengths))
         x = self.product(self.blank(tokens, width), model.hidden_size, model.quantisation.attention)
@@ -120,23 +131,48 @@ class ModelCalls:
                 )
         return x
 
-    def product(self, x: Tensor, n: int, quantised: str = "", bias: bool = False) -> Tensor:
+    def product(self, x: Tensor, n: int, scaling: str = "", bias: bool = False) -> Tensor:
         rows, k = x.shape
-        with self.part(
-            f"the products with weights in {quantised}" if quantised else "the products"
-        ):
-            if quantised:
-                raise Declined("no adapter takes them")
+        with self.part("the quantised products" if scaling else "the products"):
+            self.require_fp8(scaling)
             name = next(name for name, taken in self.server.products.items() if rows in taken)
-            if name != "linear":
-                self.rebuilt(Gemm(self.dtype, n, k, bias), Way(name), Case(rows))
-            elif settings.toggle(settings.PATCH_TORCH):
-                return torch.nn.functional.linear(
-                    x, self.blank(n, k), self.blank(n) if bias else None
-                )
-            else:
-                raise Declined(f"torch's linear is adapted only with {settings.PATCH_TORCH}=1")
+            if scaling:
+                names = self.server.fp8_products
+                name = names.get(f"{scaling} on {self.arch}", names.get(scaling, ""))
+            if name in ("linear", "scaled_mm") and not settings.toggle(settings.PATCH_TORCH):
+                raise Declined(f"torch's products are adapted only with {settings.PATCH_TORCH}=1")
+            if name == "linear":
+                weights = self.blank(n, k), self.blank(n) if bias else None
+                return torch.nn.functional.linear(x, *weights)
+            op = Gemm(self.dtype, n, k, bias)
+            if scaling:  # where the call takes no bias, the server adds it
+                host: Any = site_for(name).adapter
+                bias &= host.takes_bias
+                op = ScaledGemm(self.dtype, n, k, bias, scaling, host.shuffled, self.fp8)
+            self.rebuilt(op, Way(name), Case(rows))
         return self.blank(rows, n)
+
+    def require_fp8(self, scaling: str) -> None:
+        if scaling and scaling not in SCALINGS:
+            raise Declined(f"no kernel reads weights in {scaling}")
+
+    def experts(self, rows: int) -> None:
+        model, scaling = self.model, self.model.quantisation.weights
+        self.require_fp8(scaling)
+        if scaling not in ("", BLOCK):
+            raise Declined("no kernel reads their fp8 unless it is scaled in blocks")
+        if model.swiglu_limit or model.weighs_input or model.hidden_act not in ACTIVATIONS:
+            raise Declined("no kernel has their activation, or weighs their input")
+        host: Any = site_for(self.server.experts).adapter
+        sizes = model.hidden_size, model.moe_intermediate_size
+        op = FusedExperts(
+            *(self.dtype, model.num_experts, model.num_experts_per_tok, *sizes),
+            *(ACTIVATIONS[model.hidden_act], host.layout),
+            fp8_dtype=self.fp8 if scaling else "",
+            quantised=bool(scaling) and host.quantised,
+            factor=model.routed_scaling_factor if host.takes_factor else 1.0,
+        )
+        self.rebuilt(op, Way(host.name, host.usual_flags), Case(rows))
 
     def layer(self, name: str, adapter: str, *arguments: Any, **keywords: Any) -> Any:
         with self.part(name):
@@ -169,19 +205,20 @@ class ModelCalls:
             layout |= layout_of(k_cache=self.blank(2, self.page_size, kv_heads, 2 * dim)[..., :dim])
         variant: dict[str, Any] = {"soft_cap": float(model.attn_logit_softcapping)}
         if model.quantisation.fp8_cache:
-            arch = hardware.identify(hardware.default_index()).model
-            variant["kv_dtype"] = fp8.E4M3FNUZ if arch.startswith("gfx942") else fp8.E4M3FN
+            variant["kv_dtype"] = self.fp8
+        ways = self.server.prefill if case.queries else self.server.decode
         for window in model.windows:
             variant["window_left"], shape = window - 1, (self.dtype, heads, kv_heads, dim)
             with self.part("prefill attention" if case.queries else "decode attention"):
-                if model.sinks:
-                    raise Declined("no kernel computes its sinks")
-                for way in self.server.prefill if case.queries else self.server.decode:
+                if not ways:
+                    raise Declined(UNREACHED)
+                for way in ways:
                     op: Op = GqaDecode(*shape, self.page_size, **variant)
                     if "ragged" in way.adapter:
                         op = replace(RaggedPrefill(*shape, causal=True, **variant), kv_dtype="")
                     elif case.queries:
                         op = PagedPrefill(*shape, self.page_size, causal=way.causal, **variant)
+                    op = WITH_SINKS[type(op)](**vars(op)) if model.sinks else op
                     self.attend(op, way, replace(case, layout=layout))
                     if not way.causal:
                         merge = MergeState(self.dtype, heads, dim)
@@ -250,7 +287,8 @@ class ModelCalls:
             self.norm(x, residual)
         if model.num_experts:
             self.product(self.norm(x, residual), model.num_experts)
-            self.left_out["the routed experts"] = "no adapter takes them"
+            with self.part("the routed experts"):
+                self.experts(len(x))
 
     def sample(self, rows: int) -> None:
         """Servers give each request its own thresholds."""

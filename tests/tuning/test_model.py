@@ -61,13 +61,13 @@ def float8(strategy, **more):
 @pytest.mark.parametrize(
     ("config", "weights", "in_attention"),
     [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8 in blocks", True),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "block", True),
         (
             {"quant_method": "fp8", "ignored_layers": ["h.0.self_attn.q_norm"]},
-            "fp8 by tensor",
+            "tensor",
             True,
         ),
-        (float8("channel", ignore=["re:.*self_attn"]), "fp8 by row", False),
+        (float8("channel", ignore=["re:.*self_attn"]), "row", False),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["h.*.self_attn"]}, "'mxfp4'", False),
         ({"quant_method": "awq", "modules_to_not_convert": None}, "'awq'", True),
     ],

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import fib_apply
+from fib_apply.dispatch import fusion
 from fib_apply.tuning import model_calls
 from fib_apply.tuning.model import read_model
 from tests.tracing import written
@@ -70,3 +71,35 @@ def test_what_cannot_be_traced_is_named_and_the_rest_goes_on(trace):
     names, _, printed = trace(QWEN | odd)
     assert "rmsnorm_h96" in names and not any("prefill" in name for name in names)
     assert all(part in printed for part in ("prefill attention", "RoPE", "'relu2'", "'awq'"))
+
+
+@pytest.mark.parametrize(
+    ("server", "made"),
+    [
+        ("vllm-rocm", {"vllm_block_scaled_mm", "vllm_triton_experts out"}),
+        ("sglang-rocm", {"aiter_triton_gemm_a8w8_blockscale", "aiter_fused_moe"}),
+        ("sglang", {"sglang_fused_experts in_place"}),
+    ],
+)
+def test_fp8_products_and_experts_are_traced(trace, server, made):
+    fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    _, forms, printed = trace(QWEN | fp8 | {"num_experts": 4, "moe_intermediate_size": 128}, server)
+    assert made <= forms and "experts" not in printed
+
+
+@pytest.mark.parametrize("server", ["vllm-rocm", "sglang-rocm"])
+def test_gpt_oss_is_traced_with_sinks_and_without_its_experts(trace, server):
+    mxfp4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    config = {"model_type": "gpt_oss", "sliding_window": 8, "num_local_experts": 4}
+    names, _, printed = trace(QWEN | config | {"quantization_config": mxfp4}, server)
+    attention = {name for name in names if "gqa" in name}
+    assert len(attention) == 4 and all("sinks" in name for name in attention)
+    assert "the routed experts (no kernel reads weights in 'mxfp4')" in printed
+    assert "gemm_n384_k256_bf16" in names
+
+
+def test_the_chains_that_can_be_fused_are_traced(trace, monkeypatch):
+    monkeypatch.setenv("FIB_PATCH_TORCH", "1")
+    monkeypatch.setattr(fusion, "follows", lambda adapter, _: fusion.chains_of(adapter))  # on a CPU
+    names = " ".join(trace(QWEN, "mini-sglang")[0])
+    assert all(x in names for x in ("qk_rmsnorm_rope", "gemm_silu_and_mul", "add_rmsnorm_gemm"))
