@@ -12,12 +12,13 @@ from typing import NamedTuple
 from fib_apply import hardware, settings
 from fib_apply.adapters.base import Call, Form, adapters
 from fib_apply.data import Trace, TraceSet, files, reader
+from fib_apply.data.trace_set import counts_of
 from fib_apply.dispatch import active
 from fib_apply.evidence import records
 from fib_apply.evidence.table import Table
 from fib_apply.kernels.launch.catalog import kernels, kernels_for
 from fib_apply.ops.base import Op
-from fib_apply.report.traced import Traced, counts_of, representatives, traced_calls
+from fib_apply.report.traced import Traced, representatives, traced_calls
 
 FOLDER = ".autotune"  # in a dataset: locks, and what was measured in vain
 # A call's worth, in weights that it could have read: a launch takes as long as some millions.

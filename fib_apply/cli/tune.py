@@ -7,11 +7,13 @@ dataset, and the last line is the command that uses it.
 
 import argparse
 import contextlib
+import importlib
 import math
 import os
 import shlex
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from fib_apply import settings
@@ -54,17 +56,19 @@ def main(options: argparse.Namespace) -> int:
 
     from fib_apply.bench.scheduling.workers import LocalWorker
     from fib_apply.data import files
+    from fib_apply.tuning.traced_run import trace
 
     root = _datasets.folder(options.local)
     files.require_own(root, ["definitions", "workloads", "counts", "evidence"])
     launcher = ["exec", *["--cpu"] * options.cpu, "--"]
-    # The worker starts while the command runs, and holds no GPU memory until it is given work.
-    with contextlib.closing(LocalWorker()) as worker:
+    # Measuring gets ready while the command runs, and holds no GPU memory until that has ended.
+    with contextlib.closing(LocalWorker()) as worker, ThreadPoolExecutor(1) as loader:
         worker.launch()
-        from fib_apply.tuning import saving, stages
+        loading = loader.submit(importlib.import_module, "fib_apply.tuning.measuring")
+        run = trace(root, [*launcher, *traced_command], options.seconds, bool(command))
+        savings, steps = loading.result().measure(root, run, worker)
+    from fib_apply.tuning import saving
 
-        run = stages.trace(root, [*launcher, *traced_command], options.seconds, bool(command))
-        savings, steps = stages.measure(root, run, worker)
     saving.show(savings, steps, bool(command), _switch(root, launcher + (command or ["COMMAND"])))
     return 0
 

@@ -1,5 +1,6 @@
 """The files that say how often each workload was called."""
 
+from collections import Counter
 from pathlib import Path
 
 import pydantic
@@ -8,6 +9,7 @@ from fib_apply.data import files, limits
 from fib_apply.data.definition import Definition
 from fib_apply.log import warn_once
 
+Counts = dict[tuple[str, str], Counter[str]]  # `calls` and `replays`, by definition and uuid
 _COUNTS = pydantic.TypeAdapter(dict[str, dict[str, int]])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,6 +14,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from fib_apply.data import files, limits, runnable
+from fib_apply.data.counts import Counts, counts_path, read_counts
 from fib_apply.data.definition import Definition
 from fib_apply.data.reader import (
     NamedRecords,
@@ -314,6 +316,17 @@ def _timings(trace: Trace) -> Performance:
 def _refuse_other(existing: Solution | None, solution: Solution) -> None:
     if existing is not None and existing != solution:
         raise ValueError(f"Another solution is named {solution.name!r}: rename or replace it")
+
+
+def counts_of(dataset: TraceSet) -> Counts:
+    """Has an entry for every workload, counted or not."""
+    counts: Counts = {}
+    for name, traces in dataset.workloads.items():
+        if dataset.root and (definition := dataset.definitions.get(name)):
+            stored = read_counts(counts_path(dataset.root, definition))
+            for trace in traces:
+                counts[name, trace.workload.uuid] = Counter(stored.get(trace.workload.uuid, {}))
+    return counts
 
 
 def recover(root: Path, meanwhile: Callable[[float], None] | None = None) -> None:

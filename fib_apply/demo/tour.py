@@ -16,10 +16,10 @@ from fib_apply import settings
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.workers import child_environment
 from fib_apply.data import BuildSpec, Solution, SourceFile, SupportedLanguages, TraceSet
+from fib_apply.data.trace_set import counts_of
 from fib_apply.demo.subjects import DemoModel
 from fib_apply.errors import UserError
 from fib_apply.report.terminal import NARROW, plain_console, run_and_report
-from fib_apply.report.traced import counts_of
 
 # Runs the model as `fib-apply exec` would, and saves its measurements and the counters.
 LAUNCHER = """

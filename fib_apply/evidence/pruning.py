@@ -47,6 +47,8 @@ class Records:
         # A captured call's support depends on its length only if it has no capacity.
         sizes = {x._replace(length=0) if x.capacity else x: None for x in self._all}
         for candidate, found in self.records.items():
+            if kept.issuperset(map(id, found)):
+                continue
             before, settled = [(n, _support(whole[candidate], n)) for n in sizes], False
             while not settled:
                 left, settled = self.curves(kept)[candidate], True

@@ -9,10 +9,10 @@ from fib_apply import hardware, ops
 from fib_apply.adapters.base import Call
 from fib_apply.bench.harness.inputs import stored_inputs
 from fib_apply.data import TraceSet, Workload, files
+from fib_apply.data.counts import Counts
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.tracing import workloads
 
-Counts = dict[tuple[str, str], Counter[str]]  # `calls` and `replays`, by definition and uuid
 MOST_FREQUENT = 4  # workloads of an op that are worth measuring besides its ladder
 
 
@@ -21,17 +21,6 @@ class Traced(NamedTuple):
     workload: Workload
     call: Call
     counted: Counter[str]
-
-
-def counts_of(dataset: TraceSet) -> Counts:
-    """Has an entry for every workload, counted or not."""
-    counts: Counts = {}
-    for name, traces in dataset.workloads.items():
-        if dataset.root and (definition := dataset.definitions.get(name)):
-            stored = workloads.read_counts(workloads.counts_path(dataset.root, definition))
-            for trace in traces:
-                counts[name, trace.workload.uuid] = Counter(stored.get(trace.workload.uuid, {}))
-    return counts
 
 
 def counted_workloads(

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 from fib_apply import hardware, ops, settings
 from fib_apply.adapters.base import Call, Form, adapters
 from fib_apply.bench.harness.through_adapter import load_host
-from fib_apply.data import TraceSet
 from fib_apply.data.patterns import warn_of_idle_patterns
-from fib_apply.data.trace_set import recover
 from fib_apply.evidence.records import optional_host
 from fib_apply.evidence.table import Table
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
 from fib_apply.report.terminal import plain_console, print_table
-from fib_apply.report.traced import Counts, Traced, counts_of
+from fib_apply.report.traced import Traced
 from fib_apply.tracing.steps import Step
 from fib_apply.tuning.prices import price
 
@@ -45,17 +43,6 @@ class StepSaving(NamedTuple):
     stock: float
     saved: float
     complete: bool  # not if attention is substituted at lengths that only the device knew
-
-
-def read_counts(root: Path) -> Counts:
-    recover(root)  # a command that was killed may have written nothing itself
-    return counts_of(TraceSet.from_path(root)) if root.exists() else {}
-
-
-def counts_since(before: Counts, root: Path) -> Counts:
-    """The workloads that are new, or were called again."""
-    added = {key: now - before.get(key, Counter()) for key, now in read_counts(root).items()}
-    return {key: count for key, count in added.items() if count or key not in before}
 
 
 def table_of(root: Path) -> Table:

@@ -1,9 +1,11 @@
 """A shipped kernel meets the same guards as any solution, against either baseline."""
 
 import dataclasses
+import gc
 import itertools
 
 import pytest
+import torch
 
 import fib_apply
 from fib_apply import ops
@@ -61,6 +63,17 @@ def test_a_faulty_kernel_is_refused(monkeypatch, flashinfer, from_inputs, status
     monkeypatch.setattr(rmsnorm, "from_inputs", from_inputs)
     found = refusal(FUSED, form=REFERENCE)
     assert found.status == status and log in found.log
+
+
+def test_a_check_leaves_no_tensor_to_the_garbage_collector(flashinfer):
+    """Beside a server, a few sets of weights or caches would take all the memory that is free."""
+    job = job_of(RMSNorm("bfloat16", 184, 1e-6), Case(2))
+    gc.disable()
+    try:
+        assert run(job)[0].sizes == 1
+        assert not [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape == (2, 184)]
+    finally:
+        gc.enable()
 
 
 @both_baselines

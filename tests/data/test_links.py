@@ -8,8 +8,8 @@ import torch
 
 from fib_apply.cli import main
 from fib_apply.data import TraceSet, packing
+from fib_apply.data.trace_set import counts_of
 from fib_apply.evidence.reader import EvidenceReader
-from fib_apply.report.traced import counts_of
 from tests.data import samples
 
 

@@ -5,7 +5,8 @@ import torch
 import fib_apply
 from fib_apply.data import TraceSet
 from fib_apply.report.traced import traced_calls
-from fib_apply.tuning import pruning, saving
+from fib_apply.tuning import pruning
+from fib_apply.tuning.traced_run import read_counts
 from tests.evidence.measured import KERNEL, NEW, OLD, Dataset, chooser
 from tests.tracing.calls import on_the_cpu_back_end
 from tests.tuning.test_saving import trace
@@ -15,12 +16,12 @@ pytestmark = on_the_cpu_back_end
 
 def traced_in(root):
     dataset = TraceSet.from_path(root)
-    return dataset, [*traced_calls(dataset, saving.read_counts(root))]
+    return dataset, [*traced_calls(dataset, read_counts(root))]
 
 
 def test_the_frequent_the_extreme_and_the_earlier_workloads_stay(flashinfer, dataset_path):
     trace(flashinfer, {9: 1})
-    earlier = saving.read_counts(dataset_path)
+    earlier = read_counts(dataset_path)
     trace(flashinfer, {1: 1, 2: 1, 3: 5, 4: 1, 5: 4, 6: 3, 7: 2, 8: 1, 10: 1})
     pruning.drop_workloads(*traced_in(dataset_path), earlier)
     left = {x.call.size.rows: x.counted["calls"] for x in traced_in(dataset_path)[1]}

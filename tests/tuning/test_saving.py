@@ -10,6 +10,7 @@ from fib_apply.data import TraceSet
 from fib_apply.report.traced import traced_calls
 from fib_apply.tracing import steps
 from fib_apply.tuning import saving
+from fib_apply.tuning.traced_run import counts_since, read_counts
 from tests.evidence.measured import DECODE, Dataset
 from tests.tracing.calls import on_the_cpu_back_end
 
@@ -30,7 +31,7 @@ def trace(flashinfer, calls_by_rows):
 
 def test_it_is_weighted_by_this_runs_calls(flashinfer, dataset_path, capsys):
     trace(flashinfer, {1: 50, 3: 9})
-    before = saving.read_counts(dataset_path)
+    before = read_counts(dataset_path)
     trace(flashinfer, {1: 4, 2: 3, 8: 2, 64: 1})
     dataset = Dataset(dataset_path)  # flashinfer takes 10 us on both clocks
     dataset.measure("fast", 1, device=5, host=2)  # saves 5 eagerly, and 8 in a graph
@@ -38,7 +39,7 @@ def test_it_is_weighted_by_this_runs_calls(flashinfer, dataset_path, capsys):
     dataset.measure("fast", 8, device=2, host=0.5)  # nothing and 5
     dataset.measure("slower", 1, 2, device=1.1, host=1.1)
 
-    savings = estimate(dataset_path, saving.counts_since(before, dataset_path))
+    savings = estimate(dataset_path, counts_since(before, dataset_path))
     (found,) = savings.values()
     assert (found.calls, found.substituted) == (10, 7)
     assert (found.eager, found.captured) == pytest.approx((4 * 5 + 3 * 2, 4 * 8 + 3 * 2 + 2 * 5))
@@ -63,7 +64,7 @@ def test_a_graph_wrapper_is_priced_at_its_traced_lengths(flashinfer, dataset_pat
     dataset.measure("fast", (1, 1), (1, 64), device=1.25, **graph)
     dataset.measure("fast", (1, 16), device=5, **graph)
 
-    savings = estimate(dataset_path, saving.read_counts(dataset_path))
+    savings = estimate(dataset_path, read_counts(dataset_path))
     (found,) = (each for each in savings.values() if each.wins)
     assert (found.calls, found.substituted, found.captured) == (2, 2, pytest.approx(8))
 

@@ -1,6 +1,7 @@
 """Makes one call each way on a harness, and holds a candidate to all that the baseline did."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,24 @@ Made = TypeVar("Made")
 HOLD_UP_MICROSECONDS = 5000  # long enough for a call to be issued
 
 
+class Baseline:
+    """A harness's inputs as they are now, and what its baseline makes of them."""
+
+    def __init__(self, harness: Harness) -> None:
+        self._harness, self.inputs = harness, harness.inputs()
+        self.before = {name: bits(tensor).clone() for name, tensor in self.inputs.items()}
+
+    @functools.cached_property
+    def outcome(self) -> tuple[Tensors, set[str], tuple[float, float]]:
+        """Its results, the inputs that it changed, and its times."""
+        for destination in self._harness.destinations:
+            poison(destination)
+        returned, issued, done = timing.eager_time(self._harness.stock[0])
+        results = self._harness.results(returned).items()
+        expected = {name: torch.as_tensor(each).clone() for name, each in results}
+        return expected, _restore(self.inputs, self.before), (issued, done)
+
+
 class Checker:
     """For one candidate on one workload. Each check raises Mismatch."""
 
@@ -39,13 +58,15 @@ class Checker:
         call: Callable[[], Any],
         warm: bool = False,
         given: GuardBands | None = None,
+        shared: Baseline | None = None,
     ) -> None:
         """`given` are the bands around the harness's tensors. A `warm` call has been made before.
 
-        The candidate goes first, so that the baseline's result is nowhere in memory.
+        The candidate goes first, so that the baseline's result is nowhere in memory. Only a
+        shipped kernel, which does not look for that, may have a baseline `shared` with others.
         """
-        inputs = harness.inputs()
-        before = {name: bits(tensor).clone() for name, tensor in inputs.items()}
+        baseline = shared or Baseline(harness)
+        inputs, before = baseline.inputs, baseline.before
         for destination in harness.destinations:
             poison(destination)
         threads = threading.enumerate() if warm else None
@@ -66,15 +87,9 @@ class Checker:
             raise Mismatch("it wrote outside a tensor that it allocated, or outside an output")
         del returned, results, bands
 
-        for destination in harness.destinations:
-            poison(destination)
-        returned, issued, done = timing.eager_time(harness.stock[0])
+        expected, theirs, times = baseline.outcome
         if harness.primary:
-            self.reference_times.append((issued, done))
-        expected = {
-            n: torch.as_tensor(each).clone() for n, each in harness.results(returned).items()
-        }
-        theirs = _restore(inputs, before)
+            self.reference_times.append(times)
         harness.submit(self.judge, got, expected)
         if spoiled := ", ".join(sorted(changed - theirs - updated - {*harness.may_overwrite})):
             raise Mismatch(f"it overwrote {spoiled}, which {harness.baseline} does not")
@@ -116,14 +131,22 @@ def _deliver_late(inputs: Tensors, values: Tensors) -> None:
 
 def _restore(inputs: Tensors, values: Tensors) -> set[str]:
     """Returns the names of those that had changed."""
-    changed = {
-        name for name, tensor in inputs.items() if not torch.equal(bits(tensor), values[name])
-    }
+    changed = {name for name, tensor in inputs.items() if not _same(bits(tensor), values[name])}
     for name in changed:
         if inputs[name].shape != values[name].shape:
             raise Mismatch(f"it changed the shape of {name}")
         bits(inputs[name]).copy_(values[name])
     return changed
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    """A large cache is compared eight bytes at a time, which takes less time and memory."""
+    wide = first.nbytes >= 1 << 20 and first.shape == second.shape and first.dtype == second.dtype
+    if wide and all(
+        x.is_contiguous() and not (x.nbytes | x.data_ptr()) % 8 for x in (first, second)
+    ):
+        first, second = (each.view(-1).view(torch.int64) for each in (first, second))
+    return torch.equal(first, second)
 
 
 def _copy(name: str, result: Tensor) -> Tensor:

@@ -51,12 +51,14 @@ class GuardBands(CheckingMode):
         if kwargs and (kwargs.get("out") is not None or kwargs.get("requires_grad")):
             return result
         nbytes = result.untyped_storage().nbytes() + 2 * BAND_BYTES
+        new, layout = result.new_empty(0), (result.shape, result.stride())
+        result = None if func in _EMPTY else result  # a cache's memory is needed only once
         buffer = torch.full((nbytes,), POISON, dtype=torch.uint8, device=self._device)
         self._buffers.append(buffer)
         # A storage of its own, since `as_strided` counts its offset from the storage's start.
         inner = buffer.untyped_storage()[BAND_BYTES : nbytes - BAND_BYTES]
-        guarded = result.new_empty(0).set_(inner, 0, result.shape, result.stride())
-        return guarded if func in _EMPTY else guarded.copy_(result)
+        guarded = new.set_(inner, 0, *layout)
+        return guarded if result is None else guarded.copy_(result)
 
     def breached(self) -> bool:
         """Whether a band has been written to since this was last asked."""

@@ -65,6 +65,8 @@ class Judge:
             if beyond is not None:
                 refused = beyond if primary else beyond & missed
             broken = ~(ours.isfinite() & theirs.isfinite()) & (ours != theirs)
+            if beyond is None and not (missed | broken).any():
+                continue
             count = int((refused | broken).sum())
             if broken.any() or _too_many(count, wanted, ratio):
                 self.errors = Errors()

@@ -64,8 +64,9 @@ def refuse_threads(known: Collection[threading.Thread] | None) -> None:
     A first call may start a library's threads, such as a compiler's, so it has no `known`.
     """
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # a cycle, which would keep every caller's tensors alive
     for thread in threading.enumerate():
-        if thread is not threading.current_thread() and thread.ident in frames:
+        if thread.ident in frames:
             stack = traceback.walk_stack(frames[thread.ident])
             modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
             new = known is not None and thread not in known

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fib_apply.adapters.base import Adapter, Call, Serve, Tensors
-from fib_apply.bench.checks.checker import Checker, guarded
+from fib_apply.bench.checks.checker import Baseline, Checker, guarded
 from fib_apply.bench.checks.guard_bands import GuardBands
 from fib_apply.bench.harness import clocks, draws, on_edges, search, timing
 from fib_apply.bench.harness.base import NotRunnable
@@ -64,13 +64,18 @@ class Sweep(JobRun):
         self.reference_is_warm = False
         self.failed: set[Candidate] = set()
         self.examined: set[Candidate] = set()  # those that have had the checks made only once
+        self.built: set[tuple[Candidate, type]] = set()
         self.occasion = ""
 
     def compile_later(self) -> None:
-        """Start on the binaries that the search will need."""
+        """Start on the binaries that the search will need, and then on those for the edges."""
         candidates = self._candidates()
-        for point in self._points_left().values() if self.on_gpu else ():
-            compiling.compile_later(_launches(candidates, self._harness(point.case)))
+        cases = [point.case for point in self._points_left().values() if self.on_gpu]
+        for case in cases:
+            compiling.compile_later(_launches(candidates, self._harness(case)))
+        for case in cases[:: max(len(cases) // 3, 1)] if self.job.op.looked_up else ():
+            harness = OpHarness(self.job.op, self.reference, case)
+            compiling.compile_later(_launches(candidates, harness))
 
     def _prepare(self) -> None:
         if self.job.form != REFERENCE:
@@ -153,9 +158,21 @@ class Sweep(JobRun):
     def _check(self, harness: KernelHarness, bands: GuardBands) -> None:
         with bands:  # for a kernel's scratch memory
             sides = self._built(harness)
-        for each, calls in sides.items():
+        self._compare(harness, {each: calls[0] for each, calls in sides.items()}, bands)
+
+    def _compare(
+        self,
+        harness: KernelHarness,
+        calls: dict[Candidate, Callable[[], Any]],
+        bands: GuardBands | None = None,
+    ) -> None:
+        baseline = None
+        for each, call in calls.items():
+            baseline = baseline or Baseline(harness)
             with self._blaming([each]):
-                self.checkers[each].check(harness, calls[0], given=bands)
+                self.checkers[each].check(harness, call, given=bands, shared=baseline)
+            if each in self.failed:  # and may have left the inputs changed
+                baseline = None
 
     def _check_edges(self) -> None:
         """A kernel that declines an edge would decline such a call too."""
@@ -185,9 +202,7 @@ class Sweep(JobRun):
         start_from(self.seed + 1)  # how many seeds were taken depends on the configurations
         harness.refill(new_seed())
         harness.shorten()
-        for each, replay in replays.items():
-            with self._blaming([each]):
-                self.checkers[each].check(harness, replay)
+        self._compare(harness, replays)
 
     def _time(self) -> None:
         """All take turns with one baseline, so a failure here is laid to them all."""
@@ -217,8 +232,13 @@ class Sweep(JobRun):
         if self.on_gpu and len(wanted) > 1:
             compiling.compile_all(_launches(wanted, harness))
         for each in wanted:
+            if (each, type(harness)) in self.built:  # so building is not likely to end the process
+                with contextlib.suppress(Exception):  # which is met again below
+                    sides[each] = harness.substituted(each)
+                    continue
             with self._blaming([each], EvaluationStatus.COMPILE_ERROR):
                 sides[each] = harness.substituted(each)
+                self.built.add((each, type(harness)))
         if warm:
             for each, calls in sides.items():
                 with self._blaming([each]):

@@ -9,6 +9,7 @@ import orjson
 
 from fib_apply.adapters.base import Call, Form
 from fib_apply.data import Workload
+from fib_apply.data.trace_set import counts_of
 from fib_apply.evidence import ranges
 from fib_apply.evidence.currency import CURRENT
 from fib_apply.evidence.records import Evidence
@@ -42,7 +43,7 @@ class Hotspots:
         self._prices = _Prices(records, explainer.gpu_model)
         self.priced_on = self._prices.gpu_model
         found = {name: Hotspot(name) for name in dataset.workloads}
-        for name, workload, count in traced.counted_workloads(dataset, traced.counts_of(dataset)):
+        for name, workload, count in traced.counted_workloads(dataset, counts_of(dataset)):
             if count := +count:
                 self._add(found[name], workload, count["calls"], count["replays"])
         self.spots = sorted(
