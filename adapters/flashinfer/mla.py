@@ -1,5 +1,7 @@
 """`BatchMLAPagedAttentionWrapper.run`. A causal plan is prefill, and any other must be decode."""
 
+import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +32,10 @@ from fib_apply.adapters.flashinfer.mla_setup import OPERANDS, mla_setup
 from fib_apply.adapters.flashinfer.plans import NEVER_PLANNED, Outline, Plan, PlannedAdapter
 from fib_apply.adapters.layouts import allocator, layout_of
 from fib_apply.errors import Declined
+from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
 from fib_apply.ops.mla import Mla, MlaDecode
+from fib_apply.ops.mla_fp8 import Fp8Mla
 from fib_apply.ops.sizes import Case
 
 # Bits of a key: what a run was given.
@@ -47,6 +51,7 @@ class MlaRun:
     sm_scale: float
     given: int
     return_lse: bool
+    cache_scales: tuple[float, float]
 
     @property
     def places(self) -> tuple[int, int, int]:
@@ -86,6 +91,9 @@ class BatchMla(PlannedAdapter):
         return [mla_plan.OBSERVER]
 
     def serves(self, op: Op) -> bool:
+        if isinstance(op, Fp8Mla):  # which only recent releases take, and only on Hopper
+            usual = (op.dtype, op.kv_dtype) == ("bfloat16", fp8.E4M3FN)
+            return usual and "flashinfer.mla._batch_mla" in sys.modules
         return isinstance(op, Mla)
 
     @staticmethod
@@ -100,6 +108,8 @@ class BatchMla(PlannedAdapter):
         return_lse: bool,
         query: Any = None,
         kv_cache: Any = None,
+        ckv_scale: float | None = None,
+        kpe_scale: float | None = None,
     ) -> Reading:
         attributes = self.__dict__
         if "plan" in attributes:  # as SGLang's is. It will be used, if it has not been yet
@@ -124,10 +134,11 @@ class BatchMla(PlannedAdapter):
             given, tensors = given | OUT, (*tensors, out)
         if lse is not None:
             given, tensors = given | LSE, (*tensors, lse)
-        return (plan.kind, planned._sm_scale, planned._causal, given, return_lse), plan, tensors
+        options = (planned._sm_scale, planned._causal, given, return_lse, ckv_scale, kpe_scale)
+        return (plan.kind, *options), plan, tensors
 
     def describe(self, key: Any) -> Call:
-        kind, sm_scale, causal, given, return_lse = key
+        kind, sm_scale, causal, given, return_lse, *scales = key
         _, lse_mode, packing = kind.details
         require(bool(causal) == kind.op.causal, "the mask differs from the planned one")
         with_lse = given & LSE or return_lse
@@ -137,7 +148,13 @@ class BatchMla(PlannedAdapter):
             require(given & bit or not packed, "a packed tensor was planned, and two were given")
         flags = {"graph": kind.graph, "lse": with_lse, "out": given & OUT}
         form = Form(self.name, tuple(name for name, on in flags.items() if on), kind.backend)
-        run = MlaRun(kind.op, key[1:], number(sm_scale, "sm_scale"), given, bool(return_lse))
+        if isinstance(kind.op, Fp8Mla):  # flashinfer refuses what these decline
+            scales = [number(each, "a scale") for each in scales]
+            require(all(0 < each < math.inf for each in scales), "a scale is not positive")
+        else:
+            require(scales == [None, None], "the cache is not fp8, and has a scale")
+        facts = (given, bool(return_lse), (scales[0] or 1.0, scales[1] or 1.0))
+        run = MlaRun(kind.op, key[1:], number(sm_scale, "sm_scale"), *facts)
         return Call(kind.op, form, kind.size, kind.device, run)
 
     def check(self, call: Call, tensors: Tensors) -> None:
@@ -150,7 +167,8 @@ class BatchMla(PlannedAdapter):
         if out is not None:
             operands["out"] = out
         for (name, tensor), shape in zip(operands.items(), [*shapes, shapes[0]], strict=False):
-            require_like(tensor, name, shape, op.torch_dtype, call.device)
+            dtype = op.cache_dtype if name in op.looked_up else op.torch_dtype
+            require_like(tensor, name, shape, dtype, call.device)
             require(not any(step % 8 for step in tensor.stride()[:2]), f"{name} is unaligned")
         if lse is not None:
             require_like(lse, "lse", heads, torch.float32, call.device)
@@ -169,6 +187,7 @@ class BatchMla(PlannedAdapter):
         launch = bind(
             (*parts, example, plan.partials, unused_lse, *plan.operands),
             sm_scale=run.sm_scale,
+            cache_scales=run.cache_scales,
             most_scores=call.size.rows * (call.size.capacity or 2 * call.size.length),
             empty_lse=empty_lse(call.device),
             write_lse="lse" in call.form.flags,
@@ -192,14 +211,17 @@ class BatchMla(PlannedAdapter):
 
     def with_function(self, call: Call, function: Function) -> Serve:
         run: MlaRun = call.details
+        scale, kpe_scale = run.cache_scales
+        require(scale == kpe_scale, "a definition has one scale for both parts of its cache")
 
         def serve(plan: Plan, *tensors: Tensor) -> Any:
             q_nope, q_pe, *cache = run.operands(tensors).values()
             require(plan.least_cache <= len(cache[0]), "a page lies beyond the cache")
             table = _table(run.op, plan, None if call.size.capacity else plan.pages).values()
             result, new_lse = function(
-                q_nope.contiguous(), q_pe.contiguous(), *cache, *table, run.sm_scale
+                q_nope.contiguous(), q_pe.contiguous(), *cache, *table, run.sm_scale * scale
             )
+            result = result if scale == 1 else result * scale
             out, lse = run.destinations(tensors)
             out = (torch.empty_like(q_nope) if out is None else out).copy_(result)
             if "lse" in call.form.flags:

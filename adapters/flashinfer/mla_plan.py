@@ -14,9 +14,10 @@ from torch import Tensor
 from fib_apply import hardware
 from fib_apply.adapters.base import Tensors, dtype_name, require, require_like
 from fib_apply.adapters.flashinfer import schedules
-from fib_apply.adapters.flashinfer.attention import steps
+from fib_apply.adapters.flashinfer.attention import cache_kind, steps
 from fib_apply.adapters.flashinfer.plans import Plans, Replays, kind_of
 from fib_apply.ops.mla import Mla, MlaDecode, MlaPrefill, Scratch
+from fib_apply.ops.mla_fp8 import with_cache
 from fib_apply.ops.sizes import Case, power_above
 
 WRAPPER = "BatchMLAPagedAttentionWrapper"
@@ -24,6 +25,7 @@ WRAPPER = "BatchMLAPagedAttentionWrapper"
 IGNORED = (
     *("kv_indices", "sm_scale", "metadata", "cum_seq_lens_q", "block_tables", "seq_lens"),
     *("max_q_len", "query_layout", "kv_cache_layout", "lse_mode", "output_dtype", "enable_pdl"),
+    "scale_mode='kv-per-tensor'",
 )
 PLANS = Plans("_plan_info")
 
@@ -45,9 +47,9 @@ def _planned(
     require(type(self) is exact, "the wrapper is a subclass")
     name = getattr(self, "_backend", "aiter")  # the ROCm port's, whose calls to aiter are adapted
     require(name in ("fa2", "fa3"), f"the back end is {name}")
-    require(q_data_type == kv_data_type, "query and cache differ in dtype")
     sizes = map(int, (num_heads, page_size, head_dim_ckv, head_dim_kpe))
-    op = (MlaPrefill if causal else MlaDecode)(dtype_name(q_data_type), *sizes)
+    op: Mla = (MlaPrefill if causal else MlaDecode)(dtype_name(q_data_type), *sizes)
+    op = with_cache(op, cache_kind(kv_data_type, q_data_type))
     require(op.head_dim_kpe, "there is no positional part")
     schedule = schedules.note(self)
 

@@ -17,6 +17,7 @@ from fib_apply.ops.mla import Mla
 from fib_apply.ops.sizes import Case
 
 OPERANDS = ("q_nope", "q_pe", "ckv_cache", "kpe_cache")
+SCALES = {"ckv_scale": 0.5, "kpe_scale": 0.5}
 
 
 def mla_setup(op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
@@ -34,7 +35,7 @@ def mla_setup(op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -
 
     def plan(table: list[Tensor]) -> None:
         sizes = (op.num_qo_heads, op.head_dim_ckv, op.head_dim_kpe, op.page_size)
-        wrapper.plan(*table, *sizes, op.causal, inputs["sm_scale"], op.torch_dtype, op.torch_dtype)
+        wrapper.plan(*table, *sizes, op.causal, inputs["sm_scale"], op.torch_dtype, op.cache_dtype)
 
     def replan(shorter: Case) -> None:
         indices = {name: value.to(device) for name, value in op.index_tensors(shorter).items()}
@@ -44,6 +45,7 @@ def mla_setup(op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -
     plan(table)
     given = [torch.empty_like(queries[0])] if "out" in form.flags else []
     keywords: dict[str, Any] = {"return_lse": "lse" in form.flags, "out": next(iter(given), None)}
+    keywords |= SCALES if op.cache_dtype != op.torch_dtype else {}
     calls = [((wrapper, *queries, *cache), keywords) for cache in zip(*caches, strict=True)]
     operands = dict(zip(OPERANDS, calls[0][0][1:], strict=True))
     return CallSetup(calls, operands, given, named_results, replan if buffers else None)

@@ -86,6 +86,10 @@ class Mla(Op):
         return GqaDecode(self.dtype, self.num_qo_heads, 1, self.head_dim_ckv, self.page_size)
 
     @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.torch_dtype
+
+    @property
     def looked_up(self) -> Mapping[str, str]:
         return dict.fromkeys(("ckv_cache", "kpe_cache"), "kv_indices")
 

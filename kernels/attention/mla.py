@@ -1,7 +1,8 @@
 """Multi-head latent attention over a paged cache: decode and causal prefill.
 
 One load of the latent cache serves as both keys and values. `mla_pieces` divides the work, and the
-splits of a block are merged by whichever finishes last, or by a second launch.
+splits of a block are merged by whichever finishes last, or by a second launch. A configuration with
+`hopper` uses Hopper's own kernel.
 """
 
 import math
@@ -19,23 +20,23 @@ from fib_apply.kernels.attention import attention_tiles as tiles
 from fib_apply.kernels.attention import clamped_loop, mla_merge
 from fib_apply.kernels.attention import mla_pieces as pieces
 from fib_apply.kernels.attention.mla_merge import (
+    ATTEND_UNSPECIALISED,
     BLIND,
     CKV,
     COUNTERS,
     KPE,
-    UNSPECIALISED,
     merge_rows,
     rows_of,
 )
 from fib_apply.kernels.launch.launcher import Config, Launch
+from fib_apply.ops import fp8
 from fib_apply.ops.mla import CKV_DIM, KPE_DIM, Mla, MlaDecode, MlaPrefill, Scratch
+from fib_apply.ops.mla_fp8 import Fp8Mla, Fp8MlaDecode, Fp8MlaPrefill
 
-OPS = (MlaDecode, MlaPrefill)
+OPS = (MlaDecode, Fp8MlaDecode, Fp8MlaPrefill, MlaPrefill)
 VECTOR = 8  # elements in a 16-byte load
 LARGEST_BATCH = 2048
 CACHE_STRIDES = ("CKV_PAGE", "CKV_TOKEN", "KPE_PAGE", "KPE_TOKEN")
-LIMITS = ["batch", "causal", "units", "min_tiles", "max_splits"]
-QUERY_STRIDES = ["nope_stride", "nope_head_stride", "pe_stride", "pe_head_stride"]
 
 
 @triton.jit
@@ -63,12 +64,12 @@ def _load(rows, live, DIM: tl.constexpr, SLICES: tl.constexpr):  # type: ignore[
 
 @triton.jit
 def _load_strips(  # type: ignore[no-untyped-def]
-    rows, live, STRIPS: tl.constexpr, SLICES: tl.constexpr
+    rows, live, STRIPS: tl.constexpr, SLICES: tl.constexpr, dtype: tl.constexpr
 ):
     """`ckv` as narrower tensors, which share their addresses: a lane then looks up fewer pages."""
     strips = ()  # type: tuple[Any, ...]
     for n in tl.static_range(STRIPS):
-        strips += (_load(rows + n * (CKV // STRIPS), live, CKV // STRIPS, SLICES),)
+        strips += (_load(rows + n * (CKV // STRIPS), live, CKV // STRIPS, SLICES).to(dtype),)
     return strips
 
 
@@ -91,57 +92,21 @@ def _prefetch(at, size):  # type: ignore[no-untyped-def]
     )
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, *QUERY_STRIDES, *LIMITS])
+@triton.jit(do_not_specialize=ATTEND_UNSPECIALISED)
 def _attend(  # type: ignore[no-untyped-def]
-    q_nope,
-    q_pe,
-    ckv,
-    kpe,
-    out,
-    partials,
-    lse,
-    qo_indptr,
-    kv_indptr,
-    indices,
-    lengths,
-    partial_lse,
-    split_state,
-    out_stride,
-    out_head_stride,
-    empty_lse,
-    nope_stride,
-    nope_head_stride,
-    pe_stride,
-    pe_head_stride,
-    batch,
-    causal,
-    units,
-    min_tiles,
-    max_splits,
-    scale,
-    HEADS: tl.constexpr,
-    ROWS: tl.constexpr,
-    LSE: tl.constexpr,
-    PDL: tl.constexpr,
-    CKV_PAGE: tl.constexpr,
-    CKV_TOKEN: tl.constexpr,
-    KPE_PAGE: tl.constexpr,
-    KPE_TOKEN: tl.constexpr,
-    PE_OFFSET: tl.constexpr,
-    KPE_OFFSET: tl.constexpr,
-    PAGE: tl.constexpr,
-    RAGGED: tl.constexpr,
-    LAST_PAGE: tl.constexpr,
-    BATCH: tl.constexpr,
-    TOKENS: tl.constexpr,
-    SLICES: tl.constexpr,
-    STRIPS: tl.constexpr,
-    CLAMPED: tl.constexpr,
-    EARLY: tl.constexpr,
-    LANES: tl.constexpr,
-    MERGE_ROWS: tl.constexpr,
-    MERGE_STEP: tl.constexpr,
-):
+    q_nope, q_pe, ckv, kpe, out, partials, lse, qo_indptr, kv_indptr, indices, lengths,
+    partial_lse, split_state, out_stride, out_head_stride, empty_lse, nope_stride,
+    nope_head_stride, pe_stride, pe_head_stride, batch, causal, units, min_tiles, max_splits, scale,
+    pe_scale, v_scale,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, LSE: tl.constexpr, PDL: tl.constexpr,
+    CKV_PAGE: tl.constexpr, CKV_TOKEN: tl.constexpr, KPE_PAGE: tl.constexpr,
+    KPE_TOKEN: tl.constexpr, PE_OFFSET: tl.constexpr, KPE_OFFSET: tl.constexpr, PAGE: tl.constexpr,
+    RAGGED: tl.constexpr, LAST_PAGE: tl.constexpr, BATCH: tl.constexpr, TOKENS: tl.constexpr,
+    SLICES: tl.constexpr, STRIPS: tl.constexpr, CLAMPED: tl.constexpr, EARLY: tl.constexpr,
+    LANES: tl.constexpr, MERGE_ROWS: tl.constexpr, MERGE_STEP: tl.constexpr, XCDS: tl.constexpr,
+):  # fmt: skip
+    """`pe_scale` and `v_scale` are the constant None, unless the cache is fp8."""
+    BYTES: tl.constexpr = ckv.dtype.element_ty.primitive_bitwidth // 8
     # The plan wrote the lengths before the launch ahead of this one, so reading them need not
     # wait for that launch.
     each = tl.arange(0, BATCH)
@@ -149,8 +114,12 @@ def _attend(  # type: ignore[no-untyped-def]
         qo_indptr, kv_indptr, lengths, each, each < batch, PAGE, RAGGED, LAST_PAGE
     )
     all_blocks, all_tiles = tl.cdiv(all_queries * HEADS, ROWS), tl.cdiv(all_keys, TOKENS)
+    program = tl.program_id(0)
+    if XCDS > 1:  # Programs go round the chiplets. Neighbouring pieces share keys, and so an L2.
+        turn, chiplet = program // XCDS, program % XCDS
+        program = (turn // XCDS * XCDS + chiplet) * XCDS + turn % XCDS
     request, piece, share, slot = pieces.locate(
-        tl.program_id(0), all_blocks, all_tiles, units, min_tiles, max_splits
+        program, all_blocks, all_tiles, units, min_tiles, max_splits
     )
     if request >= batch:
         return
@@ -163,11 +132,9 @@ def _attend(  # type: ignore[no-untyped-def]
     splits = pieces.splits_of(tl.cdiv(keys, TOKENS), share, max_splits)
     split = piece % splits
     first_slot = slot + piece - split
-    first_row = (tl.cdiv(queries * HEADS, ROWS) - 1 - piece // splits) * ROWS  # longest first
-    origin = keys - causal * (queries - 1)  # how many keys the first query sees
-    reach = tl.maximum(tl.minimum(origin + causal * ((first_row + ROWS - 1) // HEADS), keys), 0)
-    start = tl.cdiv(reach, TOKENS) * split // splits * TOKENS
-    end = tl.minimum(tl.cdiv(reach, TOKENS) * (split + 1) // splits * TOKENS, reach)
+    first_row, origin, start, end = pieces.span(
+        piece, split, splits, queries, keys, causal, HEADS, ROWS, TOKENS
+    )
     member = first_row + tl.arange(0, ROWS)
     rows, live = first_query * HEADS + member, member < queries * HEADS
     limits = tl.minimum(origin + causal * (member // HEADS), end)
@@ -178,7 +145,7 @@ def _attend(  # type: ignore[no-untyped-def]
         near_pages = tl.load(indices + near // PAGE, wanted, 0, cache_modifier=".cg")
         near_ckv = ckv + tiles.rows_at(near_pages, near, PAGE, CKV_PAGE, CKV_TOKEN)
         near_kpe = kpe + tiles.rows_at(near_pages, near, PAGE, KPE_PAGE, KPE_TOKEN)
-        size = tl.where(wanted, tl.where(part == 0, 2 * CKV, 2 * KPE), 0)
+        size = tl.where(wanted, tl.where(part == 0, BYTES * CKV, BYTES * KPE), 0)
         _prefetch(tl.where(part == 0, near_ckv, near_kpe), size)
     if PDL:
         tl.extra.cuda.gdc_wait()
@@ -192,7 +159,8 @@ def _attend(  # type: ignore[no-untyped-def]
         pages = tiles.pages_at(indices, start + tl.arange(0, TOKENS), end, PAGE)
     nope_at = rows_of(q_nope, rows, nope_stride, nope_head_stride, HEADS)
     pe_at = rows_of(q_pe, rows, pe_stride, pe_head_stride, HEADS)
-    nope, pe = _load_strips(nope_at, live, STRIPS, SLICES), _load(pe_at, live, KPE, SLICES)
+    nope = _load_strips(nope_at, live, STRIPS, SLICES, q_nope.dtype.element_ty)
+    pe = _load(pe_at, live, KPE, SLICES)
 
     top = tl.full([ROWS], BLIND, tl.float32)
     totals = tl.zeros([ROWS, TOKENS], tl.float32)  # summed once, to spare the loop a barrier
@@ -210,8 +178,9 @@ def _attend(  # type: ignore[no-untyped-def]
         else:
             pages = tiles.pages_at(indices, position + TOKENS, end, PAGE)
         inside = None if CLAMPED else position < end
-        latent = _load_strips(latent_at, inside, STRIPS, SLICES)
-        scores = _score(pe, _load(rotary_at, inside, KPE, SLICES), SLICES) * scale
+        latent = _load_strips(latent_at, inside, STRIPS, SLICES, pe.dtype)
+        rotary = _load(rotary_at, inside, KPE, SLICES).to(pe.dtype)
+        scores = _score(pe, rotary, SLICES) * (scale if pe_scale is None else pe_scale)
         for n in tl.static_range(STRIPS):  # scaled apart, or the compiler would chain them
             scores += _score(nope[n], latent[n], SLICES) * scale
         if SLICES:
@@ -228,7 +197,8 @@ def _attend(  # type: ignore[no-untyped-def]
     if PDL == 1:
         tl.extra.cuda.gdc_launch_dependents()
     blind = tl.where(splits == 1, empty_lse, BLIND)
-    factor, top = tiles.finish(top, tl.sum(totals, 1), 1.0, limits > start, 1.0, blind)
+    gain = 1.0 if v_scale is None else v_scale
+    factor, top = tiles.finish(top, tl.sum(totals, 1), 1.0, limits > start, gain, blind)
 
     whole, partial = tl.where(splits == 1, live, False), tl.where(splits > 1, live, False)
     place = first_slot * ROWS + tl.arange(0, ROWS)
@@ -272,27 +242,39 @@ def launches(
     empty_lse: float = -math.inf,
     write_lse: bool = True,
     as_defined: bool = False,
+    cache_scales: tuple[float, float] = (1.0, 1.0),
 ) -> list[Launch]:
     """`tensors` are the kernels' first thirteen parameters: `Scratch` describes three of them.
 
     A packed query or cache is passed for both of its parts.
     Lengths are given as flashinfer's wrapper holds them, or else `as_defined` by the op.
     `most_scores` of one head trims the grid; a longer batch is slower for it, but still right.
+    `cache_scales` multiply the two parts of a cache in fp8.
     """
     q_nope, q_pe, ckv, kpe, out, partials = tensors[:6]
     batch, (queries, heads, _) = len(tensors[8]) - 1, q_nope.shape
     rows, lanes = config["rows"], config["num_warps"] * gpu.lanes
     blocks = pieces.most_blocks(batch, queries, heads, rows)
     one_launch = config["launches"] == 1 or queries * heads > Scratch.NOTED_ROWS
+    if one_launch and "hopper" in config:  # which cannot merge, and has a block for every unit
+        config = {**config, "max_splits": 1}
     most_tiles = triton.cdiv(triton.cdiv(heads, rows) * most_scores, config["tokens"])
     useful = min(blocks * config["max_splits"], blocks + most_tiles // config["min_tiles"])
     units = min(gpu.compute_units * config["programs_per_unit"], useful)
     if batch > LARGEST_BATCH:
         raise Declined("the batch is too large")
+    if isinstance(op, Fp8Mla):
+        if "hopper" in config:
+            raise Declined("Hopper's own kernel reads no fp8")
+        if config["num_warps"] <= 2:  # which have no registers to spare for the casts
+            config = {**config, "num_stages": 1, "strips": 1 if "slices" in config else 4}
+    if op.cache_dtype == torch.float8_e4m3fnuz and gpu.arch.startswith("sm"):
+        raise Declined("NVIDIA GPUs have no e4m3fnuz")
     slots = pieces.most_slots(units)
     if slots > Scratch.COUNTERS or slots * rows > min(len(partials) // CKV_DIM, len(tensors[11])):
         raise Declined("the wrapper's workspace is too small")
 
+    xcds = config.get("xcds", 1) if heads > rows else 1
     common = {"HEADS": heads, "ROWS": rows, "LSE": write_lse, "PDL": config.get("pdl", 0)}
     constants = {
         **common,
@@ -309,6 +291,7 @@ def launches(
         "CLAMPED": config.get("clamped", 0),
         "EARLY": config.get("early", 0),
         "LANES": lanes,
+        "XCDS": xcds,
         "MERGE_ROWS": 16,
         "MERGE_STEP": max(lanes // 64, 1) if one_launch else 0,
     }
@@ -317,9 +300,20 @@ def launches(
     )
     results = (*out_strides, empty_lse)
     limits = (batch, int(op.causal), units, config["min_tiles"], config["max_splits"])
-    scalars = (*results, *q_strides[0], *q_strides[1], *limits, sm_scale * math.log2(math.e))
-    grid = (pieces.most_pieces(blocks, units), 1, 1)
-    steps = [Launch(_attend, grid, tensors, 6, scalars, constants, config)]
+    scales = [sm_scale * math.log2(math.e)]
+    if isinstance(op, Fp8Mla):
+        scales = [*(scales[0] * each for each in cache_scales), cache_scales[0]]
+    else:
+        constants |= {"pe_scale": None, "v_scale": None}
+    scalars = (*results, *q_strides[0], *q_strides[1], *limits, *scales)
+    grid = (triton.cdiv(pieces.most_pieces(blocks, units), xcds**2) * xcds**2, 1, 1)
+    kernel: Any = _attend
+    if "hopper" in config:
+        from fib_apply.kernels.attention.hopper import mla as hopper
+
+        kernel = hopper.attend
+    own = {name: constants[name] for name in kernel.arg_names if name in constants}
+    steps = [Launch(kernel, grid, tensors, 6, scalars, own, config)]
     if not one_launch:
         # A few rows can have many splits each.
         few = queries * heads <= 256
@@ -340,7 +334,11 @@ def from_inputs(
     lse = q_nope.new_empty(q_nope.shape[:2], dtype=torch.float32)
     rows = pieces.most_slots(gpu.compute_units * config["programs_per_unit"]) * config["rows"]
     tensors = (
-        *(q_nope, inputs["q_pe"], inputs["ckv_cache"], inputs["kpe_cache"]),
+        *(
+            q_nope,
+            inputs["q_pe"],
+            *(fp8.as_stored(inputs[name]) for name in ("ckv_cache", "kpe_cache")),
+        ),
         *(out, q_nope.new_empty(rows * CKV_DIM), lse),
         *(inputs.get("qo_indptr", indptr), indptr, inputs["kv_indices"]),
         *(inputs.get("kv_last_page_len", indptr), lse.new_empty(rows)),

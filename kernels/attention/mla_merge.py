@@ -15,6 +15,11 @@ UNSPECIALISED = [
     *("lse", "qo_indptr", "kv_indptr", "indices", "lengths", "partial_lse", "split_state"),
     *("out_stride", "out_head_stride"),
 ]
+ATTEND_UNSPECIALISED = [
+    *UNSPECIALISED,
+    *("nope_stride", "nope_head_stride", "pe_stride", "pe_head_stride"),
+    *("batch", "causal", "units", "min_tiles", "max_splits"),
+]
 
 
 @triton.jit

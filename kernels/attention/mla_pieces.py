@@ -65,8 +65,22 @@ def splits_of(tiles, share, max_splits):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def span(  # type: ignore[no-untyped-def]
+    piece, split, splits, queries, keys, causal,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    """A piece's first row, how many keys its request's first query sees, and its keys."""
+    first_row = (tl.cdiv(queries * HEADS, ROWS) - 1 - piece // splits) * ROWS  # longest first
+    origin = keys - causal * (queries - 1)
+    reach = tl.maximum(tl.minimum(origin + causal * ((first_row + ROWS - 1) // HEADS), keys), 0)
+    start = tl.cdiv(reach, TOKENS) * split // splits * TOKENS
+    end = tl.minimum(tl.cdiv(reach, TOKENS) * (split + 1) // splits * TOKENS, reach)
+    return first_row, origin, start, end
+
+
+@triton.jit
 def locate(  # type: ignore[no-untyped-def]
-    piece, blocks, tiles, units, min_tiles, max_splits
+    piece, blocks, tiles, units, min_tiles, max_splits, GLUON: tl.constexpr = False
 ):
     """From each request's blocks and tiles: a piece's request, and its number in that request.
 
@@ -74,7 +88,12 @@ def locate(  # type: ignore[no-untyped-def]
     """
     mean = tl.sum(blocks.to(tl.float32) * tiles.to(tl.float32)) / units
     share = tl.maximum(tl.ceil(2 * mean).to(tl.int32), min_tiles)
-    if blocks.shape[0] <= 256:  # a larger batch fills the units as it is
+    if GLUON and blocks.shape[0] <= 256:  # as below, without a second axis to lay out
+        for n in tl.static_range(SHARES_TRIED - 1):
+            less = tl.maximum(tl.ceil(mean * (1 + n / (SHARES_TRIED - 1))).to(tl.int32), min_tiles)
+            fits = tl.sum(blocks * splits_of(tiles, less, max_splits)) <= units
+            share = tl.where(fits, tl.minimum(share, less), share)
+    elif blocks.shape[0] <= 256:  # a larger batch fills the units as it is
         tried = tl.ceil(mean * (1 + tl.arange(0, SHARES_TRIED) / (SHARES_TRIED - 1)))
         shares = tl.maximum(tried.to(tl.int32), min_tiles)
         counts = tl.sum(blocks[:, None] * splits_of(tiles[:, None], shares[None, :], max_splits), 0)

@@ -18,6 +18,7 @@ from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.grouped_gemm import GroupedGemm
 from fib_apply.ops.merge import MergeStates
 from fib_apply.ops.mla import MlaDecode, MlaPrefill
+from fib_apply.ops.mla_fp8 import Fp8Mla
 from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill, SinglePrefill
 from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sampling import Draw, Filter
@@ -54,7 +55,9 @@ CHOSEN = [
 PROBLEMS = CHOSEN + [
     (ops.from_constants(kind.samples()[0][0].constants | {"dtype": BF16}), Case(4))
     for kind in ops.kinds().values()
-    if kind not in {type(op) for op, _ in CHOSEN} and not getattr(kind, "sinks", False)
+    if kind not in {type(op) for op, _ in CHOSEN}
+    and not getattr(kind, "sinks", False)
+    and not issubclass(kind, Fp8Mla)
 ]
 SEEDED = [(op, case, name) for op, case in PROBLEMS for name in FAULTS if FAULTS[name].fits(op)]
 

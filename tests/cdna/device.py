@@ -19,7 +19,9 @@ ON_TRITON_3_4 = {  # docs/rocm.md lists these
     ("gfx950", "gqa_paged_prefill_causal_h6_kv1_d256_ps5_hnd_alibi_e4m3fn"): "gives wrong results",
     ("gfx950", _WIDE_FP8): "has no e4m3fnuz here",
     ("gfx950", "gqa_paged_decode_h4_kv1_d128_ps1_e4m3fnuz_fp16"): "has no e4m3fnuz here",
+    ("gfx950", "mla_paged_prefill_causal_h2_ckv512_kpe64_ps16_e4m3fnuz"): "has no e4m3fnuz here",
 }
+VARIANTS = ("_sinks", "decode_fp8", "causal_fp8")  # kinds of op whose kernels others cover too
 
 
 class EmulatedGpu:
@@ -106,7 +108,7 @@ def _tier(trial, arch):
     """CI has time for the defaults, on one size of storage for each architecture."""
     if trial.number or trial.large != (arch == "gfx942"):
         return [pytest.mark.exhaustive]
-    if getattr(trial.op, "sinks", False):  # whose kernels the other ops cover
+    if trial.op.kind.endswith(VARIANTS):
         brief = arch == "gfx942" and "paged_prefill" not in trial.op.kind
         return [pytest.mark.slow if brief else pytest.mark.exhaustive]
     if hasattr(trial.op, "fp8_dtype"):  # these take several times as long to build

@@ -7,6 +7,7 @@ from fib_apply.adapters.base import adapters
 from fib_apply.bench.checks.checker import Checker
 from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.ops.mla import MlaDecode
+from fib_apply.ops.mla_fp8 import Fp8MlaDecode
 from fib_apply.ops.sizes import Case
 from tests.attention import assert_output
 from tests.servers.calls import UNWRITTEN, function, ints, starts
@@ -17,7 +18,7 @@ from tests.substitution import DEVICE, assert_declined, normal, shipped, substit
 DECODE, PREFILL = ((1, 150), (1, 1), (1, 9)), ((3, 70), (0, 0), (5, 5))
 
 
-def call(requests, padding=0, **options):
+def call(requests, padding=0, fp8=None, **options):
     """Returns what the call wrote, and what it should have."""
     (queries, lengths), name = zip(*requests, strict=True), "aiter_mla_decode"
     q, cache = normal(sum(queries) + padding, 16, 576), normal(sum(lengths), 1, 1, 576)
@@ -25,7 +26,10 @@ def call(requests, padding=0, **options):
     indices = torch.randperm(len(cache), device=DEVICE).int()
     table = (starts(queries), starts((*lengths, 0)), indices, ints([1] * 8), max(queries))
     name = name if max(queries) == 1 or options else "aiter_mla_prefill"
+    if fp8:
+        cache, options["kv_scale"] = cache.to(fp8), ints([1]) / 4
     function(name)(q, cache, out, *table, sm_scale=0.1, **options)
+    cache = cache.double() / 4 if fp8 else cache
     pairs = zip(q.split([*queries, padding]), cache[indices, 0].split(lengths), strict=False)
     expected = [attend(own, keys, keys[..., :512], 0.1) for own, keys in pairs if len(own)]
     return out, torch.cat([*expected, out.new_full((padding, 16, 512), UNWRITTEN).double()])
@@ -36,6 +40,13 @@ def call(requests, padding=0, **options):
 def test_a_solution_serves(requests, choose):
     with substituting(choose) as tally:
         assert_output(*call(requests))
+    assert (tally.hits, tally.declined) == (1, {})
+
+
+@pytest.mark.parametrize("choose", [shipped(), reference_as_solution], ids=["shipped", "dataset"])
+def test_decode_reads_a_cache_in_fp8(choose):
+    with substituting(choose) as tally:
+        assert_output(*call(DECODE[1:], fp8=torch.float8_e4m3fn))
     assert (tally.hits, tally.declined) == (1, {})
 
 
@@ -52,10 +63,11 @@ def test_the_live_check_ignores_the_scratch_memory_that_aiter_returns(caplog):
     assert (tally.hits == 3 or DEVICE == "cuda") and "differ" not in caplog.text
 
 
-def test_run_rebuilds_a_call_with_a_schedule():
+@pytest.mark.parametrize("kind", [MlaDecode, Fp8MlaDecode])
+def test_run_rebuilds_a_call_with_a_schedule(kind):
     form = adapters()["aiter_mla_decode"].usual_forms()[0]
     form = form._replace(flags=("intra_batch", "scheduled", "splits_32"))
-    harness = AdapterHarness(MlaDecode("bfloat16", 16, 1), form, Case(2, (40, 9)))
+    harness = AdapterHarness(kind("bfloat16", 16, 1), form, Case(2, (40, 9)))
     assert harness.form() == form
     ours = harness.substituted(shipped()(harness.read()[0]).eager)[0]
     harness.shorten(Case(2, (3, 20)))

@@ -21,10 +21,10 @@ class MlaModule(CompiledModule):
 
     def __init__(self, backend: str, *args: Any) -> None:
         q_dtype, kv_dtype, _, _, ckv_dim, kpe_dim, use_profiler = args
-        if use_profiler or kv_dtype != q_dtype:
-            raise NotImplementedError("fib_apply's CPU back end has no profiled or quantised MLA")
+        if use_profiler:
+            raise NotImplementedError("fib_apply's CPU back end has no profiled MLA")
         require(q_dtype in HALF, f"MLA does not support dtype {q_dtype}")
-        self._dtype, self._dims = q_dtype, (ckv_dim, kpe_dim)
+        self._dtype, self._kv_dtype, self._dims = q_dtype, kv_dtype, (ckv_dim, kpe_dim)
 
     def plan(self, *args: Any) -> list[int]:
         """As on a GPU, the schedule goes in the workspace, and a run reads its lengths there."""
@@ -52,11 +52,13 @@ class MlaModule(CompiledModule):
         page_size: int,
         scale: float,
         natural_lse: bool = False,
-        *cache_scales: Any,
+        ckv_scale: float = 1.0,
+        kpe_scale: float = 1.0,
+        *scales_of_tokens: Any,
     ) -> None:
         for q, cache, dim in zip((q_nope, q_pe), (ckv_cache, kpe_cache), self._dims, strict=True):
             check("a query", q, (len(q_nope), heads, dim), [self._dtype])
-            check("a cache", cache, (None, page_size, dim), [self._dtype])
+            check("a cache", cache, (None, page_size, dim), [self._kv_dtype])
         check("out", out, q_nope.shape, [self._dtype])
         if lse is not None:
             check("lse", lse, q_nope.shape[:2], [torch.float32], contiguous=True)
@@ -64,7 +66,8 @@ class MlaModule(CompiledModule):
         for first, stop, first_page, length in schedule.tolist():
             position = torch.arange(length)
             tokens = (indices[first_page + position // page_size], position % page_size)
-            keys = torch.cat([ckv_cache[tokens], kpe_cache[tokens]], 1)[:, None]
+            parts = [ckv_cache[tokens].float() * ckv_scale, kpe_cache[tokens].float() * kpe_scale]
+            keys = torch.cat(parts, 1)[:, None]
             queries = torch.cat([q_nope[first:stop], q_pe[first:stop]], 2)
             values, causal = keys[..., : self._dims[0]], mask_mode == _CAUSAL
             out[first:stop], own_lse = attend(queries, keys, values, scale, causal=causal)

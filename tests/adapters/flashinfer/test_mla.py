@@ -102,3 +102,23 @@ def test_a_graph_is_replayed_with_other_lengths(flashinfer, monkeypatch, queries
         for replay in [graph.replay] if ON_GPU else [step.run for step in bound]:
             replay()
         problem.assert_solved(out)
+
+
+@pytest.mark.parametrize(("queries", "kpe_scale"), [((), 0.125), ((2, 1), 0.5)])
+def test_a_cache_in_fp8_is_scaled(flashinfer, monkeypatch, queries, kpe_scale):
+    common = pytest.importorskip("flashinfer.mla._batch_mla._backends._fa_common")
+    if DEVICE == "cpu":  # flashinfer takes it only on Hopper
+        monkeypatch.setattr(common, "get_compute_capability", lambda device: (9, 0))
+        monkeypatch.setattr(common, "_get_fa_shared_memory_limits", lambda _: (227 << 10,) * 2)
+    problem, scales = Problem((70, 5), queries), {"ckv_scale": 0.5, "kpe_scale": kpe_scale}
+    cache = [each.to(torch.float8_e4m3fn) for each in problem.operands[2:]]
+    problem.cache = torch.cat([cache[0].double() * 0.5, cache[1].double() * kpe_scale], -1)
+
+    def run():
+        wrapper = problem.planned(kv_data_type=torch.float8_e4m3fn)
+        return wrapper.run(*problem.operands[:2], *cache, return_lse=True, **scales)
+
+    problem.assert_solved(*run())
+    with substituting() as tally:
+        problem.assert_solved(*run())
+    assert (tally.hits, tally.declined) == (1, {})

@@ -120,7 +120,7 @@ def test_an_odd_operand(place, change, reason):
             "a packed tensor was planned, and two were given",
         ),
         (lambda p: {"kv_cache": p.cache[:2]}, "a page lies beyond the cache"),
-        (lambda p: {"ckv_scale": 2.0}, "ckv_scale was given"),
+        (lambda p: {"ckv_scale": 2.0}, "the cache is not fp8, and has a scale"),
     ],
 )
 def test_what_recent_releases_refuse(flashinfer, call, reason):

@@ -17,7 +17,7 @@ KINDS = [
     pytest.param(op.kind, marks=[] if op.kind in ONE_KIND_A_KERNEL else [pytest.mark.slow])
     for kernel in catalog.kernels().values()
     for op in kernel.module.OPS
-    if "sinks" not in op.kind  # which take the launches of the others
+    if not op.kind.endswith(("_sinks", "causal_fp8"))  # which take the launches of others
 ]
 TWO_LAUNCHES = "gqa_paged_decode"
 

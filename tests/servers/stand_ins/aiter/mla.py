@@ -12,6 +12,7 @@ def mla_decode_fwd(
 ):  # fmt: skip
     """With a schedule, it takes its lengths from there, as the real kernel does."""
     starts = kv_indptr if work_meta_data is None else work_indptr
+    kv_buffer = kv_buffer.double() * (kv_scale if kv_buffer.itemsize == 1 else 1)
     _attend(q, kv_buffer, o, qo_indptr, starts, kv_indices, kv_last_page_lens, sm_scale)
     return torch.rand(len(q), 3, *o.shape[1:], device=q.device), None
 
