@@ -4,6 +4,7 @@ They are unpacked into this machine's caches, since Triton finds a kernel's file
 and writes beside them. Triton is imported only if the dataset has binaries.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
@@ -31,14 +32,15 @@ _lock = threading.Lock()
 
 def offer(root: Path | None) -> None:
     """Have `install` use this dataset's."""
-    if root and (found := sorted((root / FOLDER).glob("*.zip"))):
-        _archives[root] = found
+    with contextlib.suppress(OSError):  # which reading its evidence reports
+        if root and (found := sorted((root / FOLDER).glob("*.zip"))):
+            _archives[root] = found
 
 
 def install() -> None:
     """Once for each place of Triton's cache, which a server may move as it starts."""
-    for root in [*_archives]:
-        with _lock:
+    with _lock:
+        for root in [*_archives]:
             try:
                 _install(root, os.path.abspath(importlib.import_module("triton").knobs.cache.dir))
             except Exception as error:
