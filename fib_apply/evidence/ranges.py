@@ -94,10 +94,8 @@ def judge(support: Support, captured: bool, margin: float, toll: float = 0.0) ->
         host = each.host.model_copy(update={"ours": each.host.ours + toll}) if toll else each.host
         timed.append((each.device,) if captured else (each.device, host))
     # An eager call costs whichever clock is slower, as host and device overlap.
-    expected = geometric_mean(
-        max(clock.stock for clock in clocks) / max(clock.ours for clock in clocks)
-        for clocks in timed
-    )
+    ratios = [max(x.stock for x in clocks) / max(x.ours for x in clocks) for clocks in timed]
+    expected = geometric_mean(ratios)
     for clocks in timed:
         for name, clock in zip(_CLOCKS, clocks, strict=False):
             # Below 1, the user has asked for a slower solution.
@@ -110,7 +108,12 @@ def judge(support: Support, captured: bool, margin: float, toll: float = 0.0) ->
         won = {place for place, clocks in pairs if any(clock.wins(margin) for clock in clocks)}
         if not ((won and expected >= margin) if support.whole_range else won == {*places}):
             return Verdict(objection="no win beyond the noise and FIB_MIN_SPEEDUP")
-    return Verdict(expected)
+    usual = [
+        ratio
+        for ratio, each in zip(ratios, support.evidence, strict=True)
+        if support.whole_range and each.length >= sizes.USUAL_LENGTH
+    ]
+    return Verdict(geometric_mean(usual or ratios))
 
 
 def fastest(verdicts: Mapping[T, Verdict]) -> T | None:

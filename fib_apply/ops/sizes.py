@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 UNKNOWN_LENGTH = 0
+USUAL_LENGTH = 64  # a graph must not lose on shorter contexts, but it is seldom replayed on them
 # Where lengths can change unseen, evidence must reach this far, or to the buffer's capacity.
 LONGEST_REQUEST = 128 << 10
 # Past this many tokens in a batch every kernel is bound by memory, and its time is linear.

@@ -218,6 +218,13 @@ def test_a_graph_between_two_batch_sizes_heeds_a_loss_at_a_traced_one(dataset):
     assert captured == [4, 5, 6, 12, 13, 14, 15, 16]
 
 
+def test_a_graph_gets_what_is_fastest_on_usual_contexts(dataset):
+    for name, on_one_token, later in (("quick_start", 9, 1.2), ("quick_later", 1.1, 1.5)):
+        dataset.measure(name, SHORTEST, device=on_one_token, **DECODE)
+        dataset.measure(name, MIDDLE, FULL, SKEWED, device=later, **DECODE)
+    assert names(dataset, 4, 64, 4096, **DECODE)[1] == "quick_later"
+
+
 def test_a_graph_is_not_captured_for_ties_alone(dataset):
     dataset.measure("a", *GRAPH, device=1.0, **DECODE)
     assert names(dataset, 4, 64, 4096, **DECODE) == ("a", None)

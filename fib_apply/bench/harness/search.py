@@ -6,12 +6,11 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from fib_apply.ops.sizes import Size
+from fib_apply.ops.sizes import USUAL_LENGTH, Size
 
 MOST_FINALISTS = 6
 WORTHWHILE = 1.025  # the least gain, somewhere, that earns another configuration its place
 LOSS_PENALTY = 4.0
-USUAL_LENGTH = 64  # a graph must not lose on shorter contexts, but it is seldom replayed on them
 HOST_NOISE = 1.15  # host times closer than this are equal: a second launch adds a third
 
 
