@@ -25,6 +25,7 @@ from fib_apply.ops.gemm import Gemm
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.merge import MergeState
 from fib_apply.ops.mla import MlaDecode, MlaPrefill
+from fib_apply.ops.mla_fp8 import with_cache
 from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill
 from fib_apply.ops.scaled_gemm import BLOCK, SCALINGS, ScaledGemm
 from fib_apply.ops.sinks import WITH_SINKS
@@ -259,14 +260,13 @@ class ModelCalls:
         self.rope(self.blank(tokens, heads * rope), self.blank(tokens, rope), rope, rope)
         with self.part("MLA prefill" if case.queries else "MLA decode"):
             ways = self.server.latent_prefill if case.queries else self.server.latent_decode
-            if model.quantisation.fp8_cache:
-                raise Declined("its cache is fp8")
             if not (taken := [way for way in ways if heads in (way.heads or [heads])]):
                 raise Declined(UNREACHED)
             for way in taken:
                 page_size = 1 if way.adapter.startswith("aiter") else self.page_size
                 kind = MlaPrefill if case.queries else MlaDecode
-                op: Op = kind(self.dtype, heads, page_size, latent, rope)
+                cache = self.fp8 if model.quantisation.fp8_cache else ""
+                op: Op = with_cache(kind(self.dtype, heads, page_size, latent, rope), cache)
                 if "ragged" in way.adapter:
                     op = RaggedPrefill(self.dtype, heads, heads, key_dim, causal=True)
                 self.attend(op, way, case)

@@ -57,6 +57,12 @@ def test_latent_attention_is_traced(trace, server):
     assert "mla_ragged_prefill_causal_h16_qk192_vo128" in names
 
 
+def test_a_latent_cache_in_fp8_is_traced(trace):
+    config = {"quant_method": "fp8", "kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    names, _, _ = trace(KIMI | {"quantization_config": config}, "vllm-rocm")
+    assert any("mla_paged_decode" in name and "e4m3fn" in name for name in names)
+
+
 def test_gemmas_two_kinds_of_layer_are_traced(trace):
     text = {"model_type": "gemma3_text", "hidden_size": 128, "intermediate_size": 64}
     text |= {"sliding_window": 8, "vocab_size": 64}
