@@ -58,8 +58,6 @@ def pruned(lines: list[bytes], standard_uuids: set[str]) -> list[bytes]:
     measured = [Evidence.model_validate(trace["evaluation"]["fib_apply"]) for trace in traces]
     sweeps, kept = defaultdict(lambda: defaultdict(list)), set()
     for trace, each in zip(traces, measured, strict=True):
-        if not each.device:
-            raise SystemExit(f"{trace['solution']} failed on {trace['definition']}")
         sweep = sweeps[str(each.op), each.form, each.digest, each.sweep]
         sweep[trace["workload"]["uuid"], each.rows].append(each)
     for workloads in sweeps.values():
@@ -77,7 +75,7 @@ def fingerprints() -> dict[str, dict]:
 
 
 def merge(root: Path, into: Path) -> None:
-    """Nothing is written unless all of it can be shipped."""
+    """Nothing is written if any of it is of another version of a kernel."""
     workloads = TraceSet.from_path(into).workloads.values()
     standard = {each.workload.uuid for each in itertools.chain(*workloads)}
     merged = {}
@@ -86,7 +84,8 @@ def merge(root: Path, into: Path) -> None:
         kept = pruned(_shippable(lines), standard)
         earlier = (into / place).read_bytes().splitlines(True) if (into / place).exists() else []
         replaced = set(map(_subject, kept))
-        merged[place] = [line for line in earlier if _subject(line) not in replaced] + kept
+        if kept:
+            merged[place] = [line for line in earlier if _subject(line) not in replaced] + kept
         print(f"{path.stem}: {len(kept)} of {len(lines)} records")
     for place, lines in merged.items():
         within = place.relative_to("evidence")
@@ -102,17 +101,22 @@ def _subject(line: bytes) -> str:
 
 
 def _shippable(lines: list[bytes]) -> list[bytes]:
-    """Without the configurations that are too large for the GPU at some size."""
-    found, unfit = [], set()
+    """Without the configurations that do not fit the GPU, or the forms in which any failed."""
+    found, left_out = [], set()
     for line in lines:
         trace = orjson.loads(line)
         name, evidence = trace["solution"], trace["evaluation"]["fib_apply"]
         if name not in kernels() or evidence["digest"] != kernels()[name].digest:
             raise SystemExit(f"{name} on {trace['definition']} is not the kernel that is here")
-        found.append((f"{_subject(line)} {evidence.get('config')}", line))
+        form = _subject(line)
+        configuration = f"{form} {evidence.get('config')}"
+        found.append(({form, configuration}, line))
         if "OutOfResources" in trace["evaluation"]["log"]:
-            unfit.add(found[-1][0])
-    return [line for key, line in found if key not in unfit]
+            left_out.add(configuration)
+        elif trace["evaluation"]["status"] != "PASSED":
+            left_out.add(form)
+            print(f"{name} failed on {trace['definition']}, so {form} is left out")
+    return [line for keys, line in found if not keys & left_out]
 
 
 def main() -> None:

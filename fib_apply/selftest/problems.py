@@ -16,6 +16,7 @@ from fib_apply.data import Definition, TraceSet, Workload
 from fib_apply.errors import Declined
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.kernels.launch.catalog import Kernel, kernels_for
+from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
 from fib_apply.ops.sizes import Case
 from fib_apply.tracing.workloads import Origin
@@ -118,11 +119,12 @@ def through(adapter: Adapter) -> list[Problem]:
 
 
 def by_name(kernel: Kernel) -> list[Problem]:
-    """Its ops' samples, which are held to their references. Not those in another maker's fp8."""
+    """Its ops' samples, which are held to their references. Only those for this GPU."""
     gpu, found = hardware.identify(hardware.default_index()), []
     for op, case in (each for kind in kernel.module.OPS for each in kind.samples()):
         with contextlib.suppress(Declined):
-            if kernel.serves(op) and kernel.usable(op, gpu):
+            foreign = gpu.arch.startswith("sm") and fp8.E4M3FNUZ in op.constants.values()
+            if not foreign and kernel.serves(op) and kernel.usable(op, gpu):
                 found.append(Problem(op, REFERENCE, case, kernel.name))
     return found
 

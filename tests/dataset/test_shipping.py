@@ -3,7 +3,9 @@
 import orjson
 import pytest
 
-from tests.shipping import pruned
+from fib_apply import settings
+from fib_apply.data import files
+from tests.shipping import merge, pruned
 
 
 def line(rows, ours, config=0):
@@ -40,3 +42,20 @@ def test_a_loss_that_parts_two_ranges_stays_though_another_is_chosen_there():
     parted = [line(1 << n, ours) for n, ours in enumerate([4, 4, 12, 4, 4])]
     steady = [line(1 << n, 6, config=1) for n in range(5)]
     assert set(pruned(parted + steady, set())) >= set(parted)
+
+
+@pytest.mark.parametrize(("log", "merged"), [("Mismatch", 0), ("OutOfResources", 1)])
+def test_a_failure_keeps_its_form_out_unless_the_configuration_does_not_fit(tmp_path, log, merged):
+    place = "evidence/layernorm/layernorm_h4096.jsonl"
+    shipped = (settings.SHIPPED_DATASET / place).read_bytes()
+    passed, failed = (orjson.loads(shipped.splitlines()[0]) for _ in range(2))
+    passed["evaluation"]["fib_apply"]["gpu"] = "gfx942"
+    failed["evaluation"] |= {"status": "RUNTIME_ERROR", "log": log}
+    failed["evaluation"]["fib_apply"] |= {"gpu": "gfx942", "config": {}, "device": None}
+    files.append_lines(tmp_path / "new" / place, map(orjson.dumps, (passed, failed)))
+    for name in ("definitions/layernorm/layernorm_h4096.json", f"workloads/{place[9:]}", place):
+        files.write_atomic(tmp_path / "old" / name, (settings.SHIPPED_DATASET / name).read_bytes())
+    merge(tmp_path / "new", tmp_path / "old")
+    assert (tmp_path / "old" / place).read_bytes() == shipped + (
+        orjson.dumps(passed) + b"\n"
+    ) * merged

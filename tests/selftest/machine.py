@@ -51,7 +51,9 @@ class Machine:
 
     def selftest(self, *faults, options=("--workers=1",), also=()):
         only = [*(f"faulty #{FAULTS.index(each)} *(0)" for each in faults), *also]
-        variables = {"PYTHONPATH": self.home / "code", "HOME": self.home, "USER": "aking"}
+        others = [x for x in os.getenv("PYTHONPATH", "").split(os.pathsep) if x != str(CHECKOUT)]
+        path = os.pathsep.join([str(self.home / "code"), *filter(None, others)])
+        variables = {"PYTHONPATH": path, "HOME": self.home, "USER": "aking"}
         variables["FIB_DATASET_PATH"] = "/srv/our model"
         return subprocess.run(
             [sys.executable, "-m", "fib_apply", "selftest", *options, "--only", *only],
