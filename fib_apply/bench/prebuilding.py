@@ -97,7 +97,10 @@ class _Builder:
                 with contextlib.suppress(Exception):  # it may be a winner at other sizes only
                     if not winner.solution and torch.cuda.is_available():
                         background.build(harness.launches(winner), Priority.ASKED)
-        return harness.calls_of(harness.site.wrapper)[0]
+        site = harness.site
+        if site.adapter.parts:  # a chain is never called, but its route foresees builds too
+            return functools.partial(site.route, site.read(*harness.setup.calls[0][0])[0])
+        return harness.calls_of(site.wrapper)[0]
 
     def _by_name(self, job: Job | ReferenceJob, point: Point) -> Callable[[], Any]:
         definition, device = job.definition, default_device()
