@@ -29,6 +29,18 @@ SLOW, EXHAUSTIVE = pytest.mark.slow, pytest.mark.exhaustive
     ],
 )
 def test_the_default_matches_the_original(device, monkeypatch, adapter, flags):
+    check(device, monkeypatch, adapter, flags, 0)
+
+
+@EXHAUSTIVE
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the emulator reads host memory")
+@pytest.mark.parametrize("flags", [("out", "packed"), ("interleaved", "out", "packed", "scaled")])
+@pytest.mark.parametrize("number", [1, 2])
+def test_the_other_peeled_loops_match_the_original(device, monkeypatch, number, flags):
+    check(device, monkeypatch, "vllm_paged_decode", flags, number)
+
+
+def check(device, monkeypatch, adapter, flags, number):
     native = fp8.E4M3FNUZ if device.arch == "gfx942" else fp8.E4M3FN
     kind, case = GqaDecode, Case(2, (301, 5))
     if "fresh" in flags:
@@ -41,8 +53,8 @@ def test_the_default_matches_the_original(device, monkeypatch, adapter, flags):
     (out,) = harness.destinations
     out.fill_(torch.nan)
     monkeypatch.setattr("fib_apply.hardware.identify", lambda _: device.gpu)
-    for launch in harness.launches(Candidate(kernel.name, "", kernel.space(device.arch)[0])):
+    for launch in harness.launches(Candidate(kernel.name, "", kernel.space(device.arch)[number])):
         binary = device.build(launch)
-        assert not binary.faults(True)
+        assert not binary.faults(True, may_spill=number > 0)
         device.run(launch, binary)
     assert_within_tolerance(op, "output", out, expected)
