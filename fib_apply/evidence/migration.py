@@ -17,7 +17,7 @@ FINGERPRINT_OF_TEXT = {
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge
     "9bfb0f48b249cd16": "8d833ccc7e5baf45dd29839a",  # mla
-    "a7de20a8b823174f": "b12197ab4bf22211afc8fb97",  # prefill
+    "a7de20a8b823174f": "22bf6b2cd81cfc5278ead376",  # prefill
     "5ef0f28e67ed5c79": "a3a13e8a166a817ac9b0a04f",  # rmsnorm
     "996b21d4eae1e20b": "93fa7f24f71e884f0366b13c",  # rope
     "48e3e553b77f1fcf": "fc75599864236a3dff513321",  # single_decode

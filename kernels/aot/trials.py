@@ -81,6 +81,8 @@ def sample(space: Sequence[Config]) -> list[int]:
 
 
 def has_aligned_rows(inputs: dict[str, Any]) -> bool:
+    if "packed_mask" in inputs:  # whose bytes would be taken for a row's
+        return False
     rows = [value for value in inputs.values() if _holds_rows(value)]
     return all(tensor.shape[-1] * tensor.itemsize % ALIGNMENT == 0 for tensor in rows)
 

@@ -1,4 +1,4 @@
-"""Hopper's prefill kernel builds with the installed Triton. Only a GPU can run it."""
+"""Hopper's own kernels build with the installed Triton. Only a GPU can run them."""
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from fib_apply.hardware import Gpu
 from fib_apply.kernels.attention import prefill
 from fib_apply.kernels.launch import catalog, precompile
 from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.mla import MlaDecode
 from fib_apply.ops.prefill import PagedPrefill, RaggedPrefill, SinglePrefill
 from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sinks import SinkPagedPrefill
@@ -43,6 +44,17 @@ def test_it_builds_and_fits_in_shared_memory():
         for ptx, shared in pool.map(build, [precompile.Recipe.of(*launches(op)) for op in ops]):
             assert "wgmma.mma_async" in ptx and "setmaxnreg" in ptx
             assert shared <= SHARED_BYTES
+
+
+@pytest.mark.exhaustive
+def test_latent_attention_builds_and_fits_in_shared_memory():
+    kernel, op = catalog.kernels()["fib_apply.mla"], MlaDecode("bfloat16", 128, 64)
+    config = next(each for each in kernel.space("sm90") if "hopper" in each)
+    inputs = op.inputs(Case(2, (70, 3)), torch.device("cpu"))
+    first, _ = kernel.module.from_inputs(op, config, H100, inputs)[0]
+    with precompile.pool(1) as pool:
+        ptx, shared = pool.submit(build, precompile.Recipe.of(first)).result()
+    assert "wgmma.mma_async" in ptx and shared <= SHARED_BYTES
 
 
 @pytest.mark.slow

@@ -236,7 +236,7 @@ def _compute(rings, out, lse, factors, FORM, WHICH: gl.constexpr):  # type: igno
         if FORM[7]:
             member = half_row + gl.arange(0, HALF, BY_ROW)
             heads = kv_head * GROUP + member % GROUP
-            sinks = gl.load(lse + heads).to(gl.float32) * tiles.LOG2E
+            sinks = gl.load(lse + heads)  # and not touched yet, so that nothing waits for it
 
         _take(q_ring, tile_turn)
         scores = hopper.warpgroup_mma_wait(0, (_score(q_ring, tile_turn, k_ring, turn, blank),))
@@ -263,7 +263,8 @@ def _compute(rings, out, lse, factors, FORM, WHICH: gl.constexpr):  # type: igno
         top, total = gl.convert_layout(top, BY_ROW), gl.convert_layout(total, BY_ROW)
         factor = v_scale
         if FORM[7]:
-            top, total, factor = tiles.absorb_sinks(sinks, top, total, v_scale)
+            in_base_2 = sinks.to(gl.float32) * tiles.LOG2E
+            top, total, factor = tiles.absorb_sinks(in_base_2, top, total, v_scale)
         result, top = tiles.finish(top, total, output, top != float("-inf"), factor, empty_lse)
         stored = half_row + gl.arange(0, HALF, gl.SliceLayout(1, COPIES))
         at = schedule.place_of(stored, first_row, kv_head, GROUP, HEADS)[:, None] * DIM
