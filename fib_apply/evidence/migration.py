@@ -10,7 +10,7 @@ ADDED_CONSTANTS: dict[str, dict[str, Any]] = {"gqa_paged_decode": {"alibi": Fals
 FINGERPRINT_OF_TEXT = {
     "aae69c5289735492": "778125898b74fb0a6a67782c",  # activation
     "c39dee12d95cf847": "1b1379ac43d20074ba5a4ba2",  # append
-    "fb09fa73ff8b2364": "19d22dca8a2ce9ba702f074d",  # expert_layer
+    "fb09fa73ff8b2364": "1a79215ee3a4d55e83abb7e6",  # expert_layer
     "ed5ae2c0c603faa8": "c1549f88a377e9af73ff89c7",  # gemm
     "1edcec375c00af46": "73d72b0092c54207bd57ab69",  # gqa_decode
     "03e6a9e89a420590": "1dacf8625d26fe3bc148487e",  # grouped_gemm

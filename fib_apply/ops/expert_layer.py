@@ -138,7 +138,7 @@ class ExpertLayer(Op):
         step = max(len(used.intersection(experts)), 1)
         real, places = (ids >= 0) & (ids < len(order)), order.argsort()[ids % len(order)]
         return [
-            {**inputs, "topk_ids": torch.where(real, order.roll(-shift)[places], ids)}
+            {**inputs, "topk_ids": torch.where(real, order.roll(-shift)[places].to(ids), ids)}
             for shift in range(step, len(order) - step + 1, step)
         ]
 

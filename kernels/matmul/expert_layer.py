@@ -130,9 +130,14 @@ def _project(  # type: ignore[no-untyped-def]
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
     FUNCTION: tl.constexpr, SORTED: tl.constexpr, SEARCH: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, FEW: tl.constexpr, FEW_DEPTH: tl.constexpr,
-    PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, PDL: tl.constexpr,
+    PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, STRIDE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    """Gate and up, or down if there is no activation FUNCTION."""
+    """Gate and up, or down if there is no activation FUNCTION.
+
+    With a STRIDE, a program takes every such tile. That spares the thousands of programs that find
+    no work when tokens choose alike.
+    """
     DOWN: tl.constexpr = FUNCTION is None
     width: tl.constexpr = N if DOWN else 2 * N
     blocks: tl.constexpr = (width + COLUMNS - 1) // COLUMNS
@@ -146,37 +151,46 @@ def _project(  # type: ignore[no-untyped-def]
     if SORTED:
         starts = tl.load(order + pairs + 2 * each, each < EXPERTS, 0)
         ends = tl.load(order + pairs + 2 * each + 1, each < EXPERTS, 0)
-        expert, first, count = tiles.find_tile(slot, starts, ends - starts, ROWS)
-        ranks = each  # unused
-    else:
-        expert = tl.load(ids + slot).to(tl.int64)
-        same = (tl.load(ids + each, each < pairs, -1) == expert).to(tl.int32)
-        ranks = tl.cumsum(same, 0)
-        counts = tl.sum(tl.where(each < slot, same, same << 16))  # before this pair, and from it on
-        first = counts & 0xFFFF
-        count = tl.where((first % ROWS == 0) & (expert >= 0) & (expert < EXPERTS), counts >> 16, 0)
-    if count > 0:
-        if DOWN:
-            source, matrix, target = inner, down + expert * (N * PITCH), results
+    if STRIDE:
+        turns = tl.maximum(tl.cdiv(tl.sum(tl.cdiv(ends - starts, ROWS)) - slot, STRIDE), 1)
+    # Without one, no loop is left in the binary.
+    for _ in (range if STRIDE else tl.static_range)(turns if STRIDE else 1):
+        if SORTED:
+            expert, first, count = tiles.find_tile(slot, starts, ends - starts, ROWS)
+            ranks = each  # unused
         else:
-            source, matrix, target = x, gate_up + expert * (width * PITCH), inner
-        scales = down_scale if DOWN else gate_up_scale
-        if scales is not None:
-            scales += expert * (width // GROUP * (K // GROUP))
-        if FEW < ROWS and count <= FEW:
-            _tile(
-                source, matrix, target, scales, None if DOWN else x_scale,
-                order, ranks, first, count, block,
-                N, K, TOP_K, FUNCTION, SORTED, COLUMNS, FEW, FEW_DEPTH, PITCH, LAYOUT, LARGEST, PDL,
-            )  # fmt: skip
-        else:
-            _tile(
-                source, matrix, target, scales, None if DOWN else x_scale,
-                order, ranks, first, count, block,
-                N, K, TOP_K, FUNCTION, SORTED, COLUMNS, ROWS, DEPTH, PITCH, LAYOUT, LARGEST, PDL,
-            )  # fmt: skip
-    elif PDL and DOWN and tl.program_id(0) == 0:  # or down could end before gate and up does
-        tl.extra.cuda.gdc_wait()
+            expert = tl.load(ids + slot).to(tl.int64)
+            same = (tl.load(ids + each, each < pairs, -1) == expert).to(tl.int32)
+            ranks = tl.cumsum(same, 0)
+            # Those before this pair, and those from it on.
+            counts = tl.sum(tl.where(each < slot, same, same << 16))
+            first = counts & 0xFFFF
+            leads = (first % ROWS == 0) & (expert >= 0) & (expert < EXPERTS)
+            count = tl.where(leads, counts >> 16, 0)
+        if count > 0:
+            if DOWN:
+                source, matrix, target = inner, down + expert * (N * PITCH), results
+            else:
+                source, matrix, target = x, gate_up + expert * (width * PITCH), inner
+            scales = down_scale if DOWN else gate_up_scale
+            if scales is not None:
+                scales += expert * (width // GROUP * (K // GROUP))
+            if FEW < ROWS and count <= FEW:
+                _tile(
+                    source, matrix, target, scales, None if DOWN else x_scale,
+                    order, ranks, first, count, block, N, K, TOP_K, FUNCTION, SORTED,
+                    COLUMNS, FEW, FEW_DEPTH, PITCH, LAYOUT, LARGEST, PDL,
+                )  # fmt: skip
+            else:
+                _tile(
+                    source, matrix, target, scales, None if DOWN else x_scale,
+                    order, ranks, first, count, block, N, K, TOP_K, FUNCTION, SORTED,
+                    COLUMNS, ROWS, DEPTH, PITCH, LAYOUT, LARGEST, PDL,
+                )  # fmt: skip
+        elif PDL and DOWN and tl.program_id(0) == 0:  # or down could end before gate and up does
+            tl.extra.cuda.gdc_wait()
+        if STRIDE:
+            slot += STRIDE
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -262,6 +276,7 @@ def launches(
     search = triton.next_power_of_2(op.num_experts if sort else config["unsorted_pairs"])
     slots = tiles.most_tiles(pairs, op.num_experts, config["rows"]) if sort else pairs
     down = {**config, "num_stages": config.get("down_stages", config["num_stages"])}
+    resident = config.get("per_unit", 0) * gpu.compute_units
     light = {"num_warps": 4, "pdl": pdl}
     scalars: tuple[Any, ...] = (*[None] * (12 - len(tensors)), pairs)
     gate_up_stored, down_stored = (
@@ -272,9 +287,11 @@ def launches(
         return Launch(kernel, (*grid, 1), tensors, 6, scalars, constants | {"PDL": pdl}, options)
 
     def projection(options: Config, n: int, k: int, function: str | None) -> Launch:
-        grid = slots * triton.cdiv(2 * n if function else n, config["columns"]), 1
+        blocks = triton.cdiv(2 * n if function else n, config["columns"])
+        stride = max(resident // blocks, 1) if sort and resident else 0
+        grid = min(slots, stride or slots) * blocks, 1
         work = {"N": n, "K": k, "FUNCTION": function, "SORTED": sort, "SEARCH": search}
-        work |= gate_up_stored if function else down_stored
+        work |= (gate_up_stored if function else down_stored) | {"STRIDE": stride}
         return launch(_project, grid, options, **work, **layer, **tiles.tile_shapes(config, k))
 
     steps = [launch(_sort, (op.num_experts, 1), light, STEP=SORT_STEP)] if sort else []

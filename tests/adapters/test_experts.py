@@ -76,6 +76,18 @@ def test_a_layer(name, kind, options):
     assert error.max() < (2**-4 if kind else 2**-6)
 
 
+def test_calls_that_are_timed_take_other_experts_in_turn():
+    op, adapter = FusedExperts("bfloat16", 4, 2, 64, 32), adapters()[SGLANG]
+    form, inputs = adapter.usual_forms()[0], op.inputs(Case(1), torch.device(DEVICE))
+    site = site_of(form)
+    calls = adapter.setup(op, form, Case(1), inputs, lambda _: 24).calls
+    assert sorted(torch.cat([arguments[4][0] for arguments, _ in calls]).tolist()) == [0, 1, 2, 3]
+    with substituting() as tally:
+        for arguments, keywords in calls:
+            site.wrapper(*arguments, **keywords)
+    assert tally.hits == 2
+
+
 def test_flashinfers_result_comes_first_in_a_list():
     function, arguments, keywords, *_ = call_of(FLASHINFER)
     theirs = function(*arguments, **keywords)

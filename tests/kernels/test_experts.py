@@ -105,3 +105,17 @@ def test_down_and_the_sum_in_one_launch():
     inputs = op.inputs(Case(2, pages=ids), CPU)
     assert len(expert_layer.from_inputs(op, config, GPU, inputs)[0]) == 2
     exact.assert_layer(solve(expert_layer, op, config, inputs), exact.layer(**inputs))
+
+
+@pytest.mark.parametrize("units", [1, 5])
+def test_few_programs_take_all_the_tiles_in_turn(units):
+    op = ExpertLayer("bfloat16", 6, 2, 64, 32)
+    inputs = op.inputs(Case(20, (6, 2) * 10), torch.device("cpu"))
+    config = {"columns": 32, "rows": 16, "depth": 64, "num_warps": 1, "num_stages": 1}
+    config |= {"unsorted_pairs": 0, "fused_pairs": 0, "per_unit": 1}
+    steps, (got,) = expert_layer.from_inputs(op, config, Gpu("cpu", units, 0, 32), inputs)
+    steps[0].tensors[4].fill_(torch.nan)
+    for step in steps:
+        step.run()
+    assert steps[1].grid[0] == steps[2].grid[0] <= max(units, 2)
+    assert not op.mismatches("output", got, op.reference(inputs)[0]).any()
