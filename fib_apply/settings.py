@@ -41,6 +41,7 @@ VARIABLES = (
     ),
 )
 STEPS = "_FIB_STEPS"  # where the command of `fib-apply tune` notes its steps
+TURNS = "_FIB_TURNS"  # where the workers that share a GPU have their locks
 _NAMED = "_FIB_UNKNOWN_VARIABLES"  # so that descendants do not repeat a warning
 SHIPPED_DATASET = Path(__file__).parent / "dataset"
 

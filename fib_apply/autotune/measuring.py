@@ -32,6 +32,7 @@ LEAST_FREE_BYTES = 2 << 30  # for a context, the libraries' workspaces and the s
 GRACE_SECONDS = 5.0  # past the end, for other ranks to stop and for memory to come back
 USUAL_TIMEOUT = 60.0  # of collectives, where torch does not say: the shortest that servers use
 POLL_SECONDS = 0.1
+ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 class _KeptWorker(LocalWorker):
@@ -171,7 +172,7 @@ class Measurer:
     def _driving(self, survey: Survey, due: dict[str, Due], device: int) -> Iterator[Driver]:
         config = BenchmarkConfig(definitions=[*due])
         try:
-            with Driver(survey.dataset_of(due), config, worker=self._worker(device)) as driver:
+            with Driver(survey.dataset_of(due), config, workers=[self._worker(device)]) as driver:
                 self._driver, bundles = driver, driver.selection.bundles
                 bundles[:] = [
                     replace(each, least_rows=due[each.definition.name].least_rows)
@@ -224,6 +225,8 @@ class Measurer:
             folders = [*sys.path, str(Path(settings.__file__).parents[1])]
             variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, folders))}
             variables |= dict.fromkeys((settings.METRICS, settings.LOG_LEVEL), "")
+            # Or one small tensor could pin the block of a whole cache, where memory is short.
+            variables |= dict.fromkeys(ALLOCATOR_SETTINGS, "max_split_size_mb:512")
             if device == hardware.CPU_INDEX:
                 variables |= {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
             else:

@@ -7,7 +7,6 @@ dataset, and the last line is the command that uses it.
 
 import argparse
 import contextlib
-import importlib
 import math
 import os
 import shlex
@@ -15,12 +14,16 @@ import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fib_apply import settings
 from fib_apply.cli import _datasets
 from fib_apply.cli import exec as exec_command
 from fib_apply.errors import UserError
 from fib_apply.tuning.servers import SERVERS
+
+if TYPE_CHECKING:
+    from fib_apply.bench.scheduling.workers import Worker
 
 EXAMPLE = "fib-apply tune --seconds 300 -- python app.py"
 # These change what apply chooses, so the estimate holds only with them.
@@ -54,7 +57,6 @@ def main(options: argparse.Namespace) -> int:
     _check(options, command)
     traced_command = command or _model_command(options)
 
-    from fib_apply.bench.scheduling.workers import LocalWorker
     from fib_apply.data import files
     from fib_apply.tuning.traced_run import trace
 
@@ -62,15 +64,21 @@ def main(options: argparse.Namespace) -> int:
     files.require_own(root, ["definitions", "workloads", "counts", "evidence"])
     launcher = ["exec", *["--cpu"] * options.cpu, "--"]
     # Measuring gets ready while the command runs, and holds no GPU memory until that has ended.
-    with contextlib.closing(LocalWorker()) as worker, ThreadPoolExecutor(1) as loader:
-        worker.launch()
-        loading = loader.submit(importlib.import_module, "fib_apply.tuning.measuring")
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as helper:
+        workers = helper.submit(_ready_workers, stack, options.cpu)
         run = trace(root, [*launcher, *traced_command], options.seconds, bool(command))
-        savings, steps = loading.result().measure(root, run, worker)
-    from fib_apply.tuning import saving
+        ready = workers.result()
+        from fib_apply.tuning import measuring, saving
 
+        savings, steps = measuring.measure(root, run, ready)
     saving.show(savings, steps, bool(command), _switch(root, launcher + (command or ["COMMAND"])))
     return 0
+
+
+def _ready_workers(stack: contextlib.ExitStack, cpu: bool) -> "list[Worker]":
+    from fib_apply.tuning import measuring
+
+    return [] if cpu else stack.enter_context(measuring.ready_workers())
 
 
 def _check(options: argparse.Namespace, command: list[str]) -> None:

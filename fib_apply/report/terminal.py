@@ -16,7 +16,7 @@ from rich.text import Text
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.driver import Driver
 from fib_apply.bench.scheduling.messages import Label, Outcome
-from fib_apply.bench.scheduling.workers import LocalWorker
+from fib_apply.bench.scheduling.workers import Worker
 from fib_apply.data import EvaluationStatus, TraceSet
 from fib_apply.log import visible
 
@@ -76,7 +76,7 @@ def run_and_report(
     resume: bool = False,
     quiet: bool = False,
     width: int = WIDE,
-    worker: LocalWorker | None = None,
+    workers: Sequence[Worker] = (),
 ) -> list[tuple[Label, Outcome]]:
     console, errors = plain_console(width=width), plain_console(stderr=True)
     errors.quiet = quiet
@@ -86,7 +86,7 @@ def run_and_report(
     ) as progress:
         task = progress.add_task("Reading the dataset", total=None)
         dataset = TraceSet.from_path(root)
-        with Driver(dataset, config or BenchmarkConfig(), save, resume, worker) as driver:
+        with Driver(dataset, config or BenchmarkConfig(), save, resume, workers) as driver:
             tickets = driver.plan()
             shares = [0.0] * len(tickets)
             unbegun = set(range(len(tickets)))

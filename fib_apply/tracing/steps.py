@@ -20,7 +20,7 @@ import wrapt
 
 from fib_apply.dispatch import active
 
-PERIOD = 32  # steps between samples, once a graph has had that many
+PERIOD = 32  # steps between samples. A graph's first few are slowed by tracing their new shapes
 Tally = Counter[tuple[Any, str]]  # by route and counter
 
 
@@ -72,7 +72,7 @@ class StepTimer:
         if own.sample:
             self._write(own, *own.sample)
         own.replays += 1
-        due = own.replays % PERIOD == 0 or own.replays in (2, 4, 8, 16)
+        due = own.replays % PERIOD == 0 or own.replays == PERIOD // 2
         own.sample = (_tally(), self._replays) if due else None
         self._recent.append(own)
         self._replays += 1

@@ -27,6 +27,10 @@ def price(
     curve = dict(itertools.chain(*lineup.sweeps))[chosen]
     even = [each for each in curve.measurements if each.longest <= ranges.SKEWED * each.length]
 
+    # A traced batch, whose lengths differ, says more than the ladder's even one of its size.
+    traced = {(each.rows, each.length) for each in even if each.longest != each.length}
+    even = [x for x in even if x.longest != x.length or (x.rows, x.length) not in traced]
+
     def time_of(side: str) -> float:
         times: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         for each in even or curve.measurements:

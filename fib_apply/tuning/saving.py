@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 from fib_apply import hardware, ops, settings
@@ -79,9 +80,9 @@ def estimate_steps(table: Table, samples: Iterable[Step]) -> list[StepSaving]:
     found = []
     for listed in by_graphs.values():
         # A step in which a prompt was read too has more eager calls than the usual one.
-        fewest = min(sum(call[-1] for call in each.eager) for each in listed)
-        usual = [each for each in listed if sum(call[-1] for call in each.eager) == fewest]
-        if (middle := usual[len(usual) * 2 // 3]).captured:  # the early samples are closer together
+        counts = [sum(call[-1] for call in each.eager) for each in listed]
+        usual = [x for x, n in zip(listed, counts, strict=True) if n == median_low(counts)]
+        if (middle := usual[len(usual) // 2]).captured:
             found.append(_step(table, middle, max(each.repeats for each in listed)))
     return sorted(found, key=lambda each: -each.steps * each.stock)
 

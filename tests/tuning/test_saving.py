@@ -94,17 +94,17 @@ def test_the_gain_is_a_share_of_a_replayed_step(
         for _ in range(3):
             flashinfer.rmsnorm(x[:2], weight)
         graph.capture_end()
-        for step in range(10):
+        for step in range(65):
             graph.replay()
             flashinfer.rmsnorm(x[:1], weight)
-            if step == 7:  # a prompt, in the last step that is sampled
+            if step == 31:  # a prompt, in a step that is sampled
                 flashinfer.rmsnorm(x, weight)
     dataset = Dataset(dataset_path)  # flashinfer takes 10 us
     dataset.measure("fast", 1, device=5)  # saves 8
     dataset.measure("fast", 5, 64, device=1 / 0.6)  # saves 4, and so 7 at two rows
 
     found = saving.estimate_steps(saving.table_of(dataset_path), steps.read(tmp_path))
-    assert found == [pytest.approx((2, 8, 100, 3 * 7 + 8, True))]
+    assert found == [pytest.approx((2, 64, 100, 3 * 7 + 8, True))]
     saving.show({}, found, True, "the line")
     assert "expect to save 29% (1.41x)" in capsys.readouterr().out
 

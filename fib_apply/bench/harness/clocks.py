@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fib_apply.bench.config import BenchmarkConfig
-from fib_apply.bench.harness import timing
+from fib_apply.bench.harness import timing, turns
 from fib_apply.bench.harness.timing import Calls
 from fib_apply.evidence.records import Clock
 
@@ -15,6 +15,7 @@ SLOW_MICROSECONDS = 50_000  # a slower reference is timed only as it is checked 
 Times = Sequence[tuple[float, float]]  # of single calls: until the host is free, and the device
 
 
+@turns.alone()
 def single_calls(call: Callable[[], Any], most: int) -> Times:
     """Fewer, if they are slow."""
     times: list[tuple[float, float]] = []
@@ -27,6 +28,7 @@ def too_slow_to_time(times: Times) -> bool:
     return min(done for _, done in times) > SLOW_MICROSECONDS
 
 
+@turns.alone()
 def measure(
     sides: Sequence[Calls],
     config: BenchmarkConfig,

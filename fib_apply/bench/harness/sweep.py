@@ -13,7 +13,7 @@ import torch
 from fib_apply.adapters.base import Adapter, Call, Serve, Tensors
 from fib_apply.bench.checks.checker import Baseline, Checker, guarded
 from fib_apply.bench.checks.guard_bands import GuardBands
-from fib_apply.bench.harness import clocks, draws, on_edges, search, timing
+from fib_apply.bench.harness import clocks, draws, on_edges, search, timing, turns
 from fib_apply.bench.harness.base import NotRunnable
 from fib_apply.bench.harness.by_definition import OpHarness
 from fib_apply.bench.harness.inputs import new_seed, start_from
@@ -117,20 +117,7 @@ class Sweep(JobRun):
         host: dict[Candidate, list[float]] = {each: [] for each in candidates}
         for index, point in enumerate(points):
             with self._at(point, candidates):
-                harness = self._harness(point.case, for_timing=True)
-                sides = self._built(harness, warm=True)
-                stock = {} if self.job.form == REFERENCE else {None: harness.stock}
-                for calls in stock.values():
-                    calls[0]()
-                everyone: dict[Any, Calls] = {**stock, **sides}
-                samples = timing.device_samples([*everyone.values()], SEARCH_ROUNDS)
-                medians = zip(everyone, map(statistics.median, samples), strict=True)
-                timed[index] = {None: math.inf, **dict(medians)}
-                if point.case.rows == points[0].case.rows and sides:
-                    with compiling.paused():
-                        issued, _ = timing.eager_samples([*sides.values()], 2, 8, SEARCH_ROUNDS)
-                    for each, times in zip(sides, issued, strict=True):
-                        host[each] += times
+                timed[index] = self._quick_times(host)
             self.send(Progress(SEARCH_SHARE * index / len(points)))
         left = [c for c in candidates if host[c] and all(c in row for row in timed.values())]
         if not left:
@@ -143,6 +130,22 @@ class Sweep(JobRun):
             replayed=any(point.capacity for point in points),
         )
         return {left[n]: [[*timed][i] for i in region] for n, region in regions.items()}
+
+    def _quick_times(self, host: dict[Candidate, list[float]]) -> dict[Candidate | None, float]:
+        """On the device, with stock's under None. The smallest batches add to the `host` times."""
+        harness = self._harness(self.point.case, for_timing=True)
+        sides = self._built(harness, warm=True)
+        stock = {} if self.job.form == REFERENCE else {None: harness.stock}
+        for calls in stock.values():
+            calls[0]()
+        everyone: dict[Any, Calls] = {**stock, **sides}
+        samples = timing.device_samples([*everyone.values()], SEARCH_ROUNDS, briefly=True)
+        if self.point.case.rows == self.job.points[0].case.rows and sides:
+            with turns.alone(), compiling.paused():
+                issued, _ = timing.eager_samples([*sides.values()], 2, 8, SEARCH_ROUNDS)
+            for each, times in zip(sides, issued, strict=True):
+                host[each] += times
+        return {None: math.inf, **dict(zip(everyone, map(statistics.median, samples), strict=True))}
 
     def _measure(self) -> None:
         self._reseed()
@@ -182,8 +185,9 @@ class Sweep(JobRun):
             start_from(self.seed + 2 + number)
             self.occasion = on_edges.occasion_of(self.job.op, edge, self.point.case)
             try:
-                with on_edges.harness_on(self.job.op, edge) as (harness, bands):
-                    self._check(harness, bands)
+                with on_edges.harness_on(self.job.op, edge) as made:
+                    self._check(*made)
+                del made  # before the next is made, since each may take gigabytes
             except (on_edges.NoRoom, Declined):
                 self.send(Attempt(None))
 
@@ -218,7 +222,7 @@ class Sweep(JobRun):
         if direct and replayed and (known or not timing.can_be_captured(harness.stock)):
             replayed = replayed[1:]
         everyone, facts = [harness.stock, *sides.values()], harness.facts()
-        with compiling.paused(), self._blaming([*sides]):
+        with turns.alone(), compiling.paused(), self._blaming([*sides]):
             timed = clocks.measure(everyone, self.config, replayed, known, alike=not direct)
             for each, (device, host) in zip(sides, timed, strict=True):
                 reference_us = device.stock if direct else min(done for _, done in times)

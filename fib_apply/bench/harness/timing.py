@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fib_apply import hardware, torch_internals
+from fib_apply.bench.harness import turns
 from fib_apply.evidence.records import Clock
 
 Calls = Sequence[Callable[[], Any]]
@@ -113,16 +114,22 @@ def device_is_spoiled() -> bool:
     return False
 
 
+@turns.alone()
 def device_samples(
-    sides: Sequence[Calls], rounds: int, flush: bool = True, rested: bool = False
+    sides: Sequence[Calls],
+    rounds: int,
+    flush: bool = True,
+    rested: bool = False,
+    briefly: bool = False,
 ) -> list[list[float]]:
     """Microseconds per call, in replays that start with cold caches.
 
     Sustained arithmetic reaches the power limit, and the clock then wanders by some percent.
     Ratios survive that. For times that repeat too, the GPU is `rested` before each replay.
+    To rank configurations, slow calls are repeated only `briefly`.
     """
     once = max(_replay_times([capture(side[0])[0] for side in sides], 1, flush))[0]
-    count = max(min(GRAPH_CALLS, int(BATCH_MICROSECONDS / 2 / once)), 1)
+    count = max(min(GRAPH_CALLS, int(BATCH_MICROSECONDS / (8 if briefly else 2) / once)), 1)
     graphs = [capture(functools.partial(_repeat, side, count))[0] for side in sides]
     rest = min(REST_FACTOR * once * count, LONGEST_REST_MICROSECONDS) if rested else 0.0
     return [[us / count for us in times] for times in _replay_times(graphs, rounds, flush, rest)]

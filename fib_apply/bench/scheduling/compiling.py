@@ -20,7 +20,7 @@ _CORES = len(os.sched_getaffinity(0))
 COMPILERS = min(_CORES - (_CORES > 4), 16)  # one core is for the process that drives the GPU
 _forked: list[futures.ProcessPoolExecutor] = []
 _pool = functools.cache(lambda: _forked.pop() if _forked else precompile.pool(COMPILERS))
-_pool_lock = threading.Lock()
+_pool_lock = threading.RLock()
 # Work waits here, and not in the pool, where one crash would cost all of it.
 _queue = futures.ThreadPoolExecutor(COMPILERS)
 _started: dict[str, tuple[Recipe, futures.Future[None]]] = {}
@@ -43,7 +43,8 @@ def compile_all(launches: Sequence[Launch]) -> None:
     if new := {key: each for key, each in wanted.items() if key not in _started}:
         others = ((key, *each) for key, each in _started.items() if key not in wanted)
         _start(new | {key: recipe for key, recipe, future in others if future.cancel()})
-    futures.wait([_started[key][1] for key in wanted])
+    while futures.wait([_started[key][1] for key in wanted], 0.02).not_done:
+        pass  # so that a signal is heard, whichever thread it reaches
 
 
 @contextlib.contextmanager

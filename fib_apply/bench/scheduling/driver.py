@@ -44,10 +44,10 @@ class Driver:
         config: BenchmarkConfig,
         save: bool = True,
         resume: bool = False,
-        worker: LocalWorker | None = None,
+        workers: Sequence[Worker] = (),
     ) -> None:
-        """Each GPU that `worker` sees is used: by default, all."""
-        self._given = worker
+        """Without `workers`, each GPU gets one."""
+        self._given = workers
         self.dataset, self.config, self.save, self.resume = dataset, config, save, resume
         self.selection = JobFilter(dataset, config.definitions or (), config.solutions or ())
         self.notes = self.selection.notes
@@ -84,6 +84,8 @@ class Driver:
             where = self.dataset.root or "the dataset"
             raise UserError(f"{where} has no solution named {', '.join(sorted(unknown))}")
         tickets = [ticket for plan in plans for ticket in plan.tickets]
+        if len(self._given) > 1:  # or the longest might begin when the other workers are done
+            tickets.sort(key=lambda each: -each.points)
         tickets.sort(key=lambda each: not each.shipped)  # they share a process and its compilers
         tickets = [each for each in tickets if each.label.solution in wanted or not wanted]
         for ticket in tickets if self.save else ():
@@ -152,11 +154,12 @@ class Driver:
             files.require_own(self.dataset.root, places)
 
     def _workers(self) -> list[Worker]:
+        if self._given:
+            return [*self._given]
         if ray := self.config.ray:
             return self._resources.enter_context(cluster.workers_at("auto" if ray is True else ray))
         try:
-            first = contextlib.closing(self._given or LocalWorker())
-            return one_per_gpu(self._resources.enter_context(first))
+            return one_per_gpu(self._resources.enter_context(contextlib.closing(LocalWorker())))
         except Lost as error:
             raise UserError(f"no worker could be started: {error}") from None
 

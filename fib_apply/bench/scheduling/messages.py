@@ -12,6 +12,7 @@ class Hello:
     device: str
     gpus: int
     rocm: bool
+    memory_gib: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Ticket:
     label: Label
     job: bytes  # pickled, so that the driver needs no torch
     shipped: bool
+    points: int = 0
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def plan(bundle: DefinitionBundle, fetch: Fetch, send: Callable[[Any], None]) ->
     except (Exception, SystemExit) as error:  # its reference is somebody's code
         jobs = []
         planner.notes.append(f"{bundle.definition.name} is skipped: {summarise(error)}")
-    tickets = [Ticket(job.label, pickle.dumps(job), job.solution is None) for job in jobs]
+    tickets = [Ticket(x.label, pickle.dumps(x), x.solution is None, len(x.points)) for x in jobs]
     return JobList(tickets, planner.notes, planner.kernels)
 
 

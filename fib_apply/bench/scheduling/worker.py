@@ -24,9 +24,9 @@ from typing import Any
 # None of these may ask about GPUs as it is imported, or no forked process could use one.
 import torch
 
-from fib_apply import cpu_backend, hardware
+from fib_apply import cpu_backend, hardware, settings
 from fib_apply.adapters.hosts import usual_hosts
-from fib_apply.bench.harness import timing
+from fib_apply.bench.harness import timing, turns
 from fib_apply.bench.harness.solution_run import SolutionRun
 from fib_apply.bench.harness.through_adapter import load_host
 from fib_apply.bench.scheduling import planning
@@ -109,8 +109,8 @@ def _wait(process: int) -> int:
 
 def _greet(control: Any) -> int:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    name = hardware.identify(hardware.default_index()).name
-    control.send(Hello(name, gpus, bool(torch.version.hip)))
+    gpu = hardware.identify(hardware.default_index())
+    control.send(Hello(gpu.name, gpus, bool(torch.version.hip), gpu.memory_gib))
     return 0 if gpus else _NO_GPU
 
 
@@ -130,22 +130,28 @@ def _serve(connection: Any, control: Any, compiles: bool) -> int:
     control.close()
     sys.stdout = sys.stderr  # the same file, but unbuffered: this process ends by being killed
     message = connection.recv()
+    resting: turns.Resting = contextlib.nullcontext
     if compiles and (isinstance(message, DefinitionBundle) or getattr(message, "ahead", False)):
         from fib_apply.bench.scheduling import compiling
 
         compiling.fork_compilers(become_compiler)
+        resting = compiling.paused
     if compiles:  # host tensors are small, and threads would wait for the compilers' cores
         torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    timing.use_side_stream()
+    sharing = functools.partial(turns.sharing, os.environ.get(settings.TURNS), resting)
+    with sharing():
+        timing.use_side_stream()
     torch.seed()
     while True:
-        if isinstance(message, DefinitionBundle):
-            connection.send(planning.plan(message, fetch, connection.send))
-        elif callable(message):  # any other work, which may send messages of its own
-            connection.send(message(connection.send))
-        else:
-            connection.send(_work(message, fetch, connection.send))
+        with sharing():
+            if isinstance(message, DefinitionBundle):
+                answer: Any = planning.plan(message, fetch, connection.send)
+            elif callable(message):  # any other work, which may send messages of its own
+                answer = message(connection.send)
+            else:
+                answer = _work(message, fetch, connection.send)
+        connection.send(answer)
         message = connection.recv()
 
 

@@ -16,6 +16,8 @@ from fib_apply import settings
 from fib_apply.bench.scheduling.messages import Death, Hello
 
 _SUPERVISOR = "fib_apply.bench.scheduling.worker"
+# For each worker on a shared GPU. The check on far pages takes 18 GiB of those.
+WORKER_GIB, WORKER_CORES, MOST_SHARING = 26, 4, 4
 
 
 class Lost(Exception):
@@ -131,6 +133,21 @@ def one_per_gpu(first: LocalWorker) -> list[Worker]:
         return [first]
     first.close()
     return [LocalWorker(**only_gpu(n, hello.rocm, os.environ)) for n in range(hello.gpus)]
+
+
+def sharing_gpus(first: LocalWorker, folder: str) -> list[Worker]:
+    """As `one_per_gpu`, but a single GPU gets several, which take turns by locks in `folder`.
+
+    `first` must have been given that too.
+    """
+    hello, cores = first.start(), len(os.sched_getaffinity(0))
+    if hello.gpus != 1:
+        return one_per_gpu(first)
+    count = min(hello.memory_gib // WORKER_GIB, cores // WORKER_CORES, MOST_SHARING)
+    others = [LocalWorker(**{settings.TURNS: folder}) for _ in range(count - 1)]
+    for each in others:
+        each.launch()
+    return [first, *others]
 
 
 def only_gpu(index: int, rocm: bool, environment: Mapping[str, str]) -> dict[str, str]:
