@@ -11,13 +11,13 @@ from tests.kernels.launch import launcher_scenarios as scenarios
 ONE_KIND_A_KERNEL = [
     [op.kind for op in kernel.module.OPS if "sinks" not in op.kind][-1]
     for kernel in catalog.kernels().values()
-    if kernel.stem != "fused_experts"  # whose kernels are those of expert_layer
+    if kernel.stem not in ("fused_experts", "scaled_gemm")  # which are slow to build
 ]
 KINDS = [
     pytest.param(op.kind, marks=[] if op.kind in ONE_KIND_A_KERNEL else [pytest.mark.slow])
     for kernel in catalog.kernels().values()
     for op in kernel.module.OPS
-    if not op.kind.endswith(("_sinks", "causal_fp8"))  # which take the launches of others
+    if not op.kind.endswith(("_sinks", "causal_fp8", "fused_experts"))  # with others' launches
 ]
 TWO_LAUNCHES = "gqa_paged_decode"
 
