@@ -1,8 +1,8 @@
 """How each server makes the calls that are adapted, as read from its source.
 
 The releases are vLLM 0.36.0 and SGLang 1.0.1. On NVIDIA, all of these call flashinfer's attention
-only when it is chosen as their back end. On ROCm, aiter is on for SGLang and off for vLLM, as in
-their images.
+only when it is chosen as their back end. On ROCm, aiter is on for SGLang, as in its image, and off
+for vLLM, as by default.
 """
 
 from collections.abc import Mapping
