@@ -45,6 +45,7 @@ def prebuild(source: Path, frozen: Path, scratch: Path) -> tuple[Path | None, in
     with torch.no_grad(), builder.runtime:
         for _ in range(MOST_ROUNDS):
             calls = [each for each in calls if builder.serve(*each)]
+            background.hurry()
             api.wait_for_builds()
             if not calls:
                 break

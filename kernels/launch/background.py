@@ -27,6 +27,7 @@ from fib_apply.kernels.launch.launcher import Launch, Launcher
 from fib_apply.kernels.launch.precompile import Recipe
 from fib_apply.log import summarise
 
+Shares = dict[Priority, float]  # of the cores
 IDLE_SECONDS = 120  # after which the compile server ends, and gives its memory back
 # Triton hashes its own library before it builds anything, which it can do while torch is imported.
 _SERVE = """
@@ -48,7 +49,7 @@ class _Client:
         self.builds: dict[str, Future[None]] = {}
         self.server: Connection | None = None
         self._priorities: dict[str, Priority] = {}
-        self._jobs: queue.SimpleQueue[CompileJob | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[CompileJob | Shares] = queue.SimpleQueue()
         self._start = functools.cache(threading.Thread(None, self._send, daemon=True).start)
         self._lock = threading.Lock()
 
@@ -65,8 +66,8 @@ class _Client:
                 self._jobs.put(CompileJob(key, pickle.dumps(work), cache, priority))
             return build
 
-    def ease(self) -> None:
-        self._jobs.put(None)
+    def share(self, shares: Shares) -> None:
+        self._jobs.put(shares)
 
     def _is_marked(self, key: str) -> bool:
         return bool(self.target) and os.path.exists(precompile.marker(self.target, key))
@@ -81,9 +82,9 @@ class _Client:
                         self.server.send(None)
                     self.server = None
                 continue
-            if job is None:
+            if isinstance(job, dict):
                 with contextlib.suppress(OSError, AttributeError):  # there may be no server
-                    self.server.send(compile_server.SERVING)  # type: ignore[union-attr]
+                    self.server.send(job)  # type: ignore[union-attr]
                 continue
             try:
                 self._deliver(job)
@@ -157,7 +158,12 @@ def submit(key: str, work: Callable[[Any], None], priority: Priority) -> Future[
 
 def ease() -> None:
     """Requests are being served, so what is only foreseen gets fewer cores from now on."""
-    _client.ease()
+    _client.share(compile_server.SERVING)
+
+
+def hurry() -> None:
+    """Nothing is being served, so any build may have every core."""
+    _client.share(dict.fromkeys(Priority, 1))
 
 
 def build(launches: Sequence[Launch], priority: Priority) -> list[Future[None]]:

@@ -40,7 +40,9 @@ def _start_hip(folder):
 
 
 def freeze(folder, width):
-    shipped(width), foreign(False)
+    shipped(width)
+    background.hurry()
+    foreign(False)
     background.warm_up()
     futures.wait(background.builds())
     return prebuilt.pack(folder)[1]
