@@ -95,12 +95,12 @@ def serve(llm, count, prompt, answer, temperature=0.6):
 
 
 def logits(llm, count):
-    """Some of the first request's, in each of a few steps. Every run is fed the same tokens."""
+    """Some of each of a few steps'. Every run is fed the same tokens."""
     import torch
     from minisgl.engine.sample import Sampler
 
     def noting(sampler, values, wishes):
-        seen.append(values[0, :1024].float().clone())
+        seen.append(values[:, :1024].float().sum(0))  # the engine orders requests by their hashes
         return torch.full(values.shape[:1], 100 + len(seen), device=values.device)
 
     seen = []
