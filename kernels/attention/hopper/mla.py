@@ -1,24 +1,33 @@
 """Latent attention for Hopper, in Gluon, for many heads or queries: 64 rows to a block.
 
-The block's queries and two tiles of the cache fill shared memory. Each of two warp groups scores
-half of a tile's tokens, and then mixes half of its columns. Work is divided and merged as in
-`attention/mla.py`, always by a second launch.
+The block's queries and two tiles of the cache fill shared memory. One warp group scores a tile,
+while two others each mix half of the columns of the tile before. Work is divided as in
+`attention/mla.py`, and merged by a second launch.
 """
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
 from fib_apply.kernels.attention import attention_tiles as tiles
 from fib_apply.kernels.attention import mla_pieces as pieces
-from fib_apply.kernels.attention.hopper.prefill import SWIZZLED, async_load
+from fib_apply.kernels.attention.hopper.prefill import (
+    PLAIN,
+    SWIZZLED,
+    _claim,
+    _release,
+    _ring,
+    _take,
+    async_load,
+)
 from fib_apply.kernels.attention.mla_merge import ATTEND_UNSPECIALISED as UNSPECIALISED
 from fib_apply.kernels.attention.mla_merge import BLIND, CKV, COUNTERS, KPE, rows_of
 
+SCORE_REGISTERS = gl.constexpr(104)  # of the 168 for each thread that the configuration asks for
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
+SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 
 
@@ -37,10 +46,72 @@ def _uniform(value):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _publish():  # type: ignore[no-untyped-def]
-    """Shows both warp groups' tensor cores what every thread has put into shared memory."""
-    hopper.fence_async_shared()
-    tl.debug_barrier()
+def _fetch(tiles_ring, rotaries, turn, caches, pages, position, end, CACHE):  # type: ignore[no-untyped-def]
+    """The ring's barrier also covers whatever these threads have begun to copy before."""
+    latent_at = caches[0] + tiles.rows_at(pages, position, CACHE[0], CACHE[1], CACHE[2])
+    rotary_at = caches[1] + tiles.rows_at(pages, position, CACHE[0], CACHE[3], CACHE[4])
+    _fill(tiles_ring[0].index(turn % 2), latent_at, position < end)
+    _fill(rotaries.index(turn % 2), rotary_at, position < end)
+    async_copy.mbarrier_arrive(tiles_ring[1].index(turn % 2), increment_count=False)
+
+
+@gluon.jit
+def _score(shared, nope, pe, sums, bounds, scale, HEADS: gl.constexpr):  # type: ignore[no-untyped-def]
+    """Passes on each tile's weights, and leaves the rows' `top` and `total` in `sums`."""
+    tiles_ring, rotaries, weights_ring, shrinks = shared
+    ROWS: gl.constexpr = pe.shape[0]
+    TOKENS: gl.constexpr = rotaries.shape[1]
+    first_row, origin, causal = bounds[:3]
+    start, end = _uniform(bounds[3]), _uniform(bounds[4])
+    member = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    limits = gl.minimum(origin + causal * (member // HEADS), end) - start
+    columns = gl.arange(0, TOKENS, gl.SliceLayout(0, SCORES))
+    top = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
+    total = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    blank = gl.zeros([ROWS, TOKENS], gl.float32, SCORES)
+    for turn in range(gl.cdiv(end - start, TOKENS)):
+        latent, rotary = _take(tiles_ring, turn), rotaries.index(turn % 2)
+        hopper.fence_async_shared()
+        # Always 0, but a constant would have the compiler hold 32 addresses in registers.
+        queries = nope.index((start + turn) >> 31)
+        scoring = hopper.warpgroup_mma(
+            queries, latent.permute((1, 0)), blank, use_acc=False, is_async=True
+        )
+        scoring = hopper.warpgroup_mma(pe, rotary.permute((1, 0)), scoring, is_async=True)
+        scores = hopper.warpgroup_mma_wait(0, (scoring,)) * scale
+        seen = columns[None, :] < (limits - turn * TOKENS)[:, None]
+        top, weights, shrink = tiles.weigh(gl.where(seen, scores, float("-inf")), 1.0, top, True)
+        mix, full = _claim(weights_ring, turn)
+        mix.store(weights.to(pe.dtype))
+        shrinks.store(shrink)
+        hopper.fence_async_shared()
+        tl.debug_barrier()
+        mbarrier.arrive(full)
+        total = total * shrink + gl.sum(weights, 1)
+    sums[0].store(top)
+    sums[1].store(total)
+
+
+@gluon.jit
+def _mix(shared, caches, indices, start, end, CACHE):  # type: ignore[no-untyped-def]
+    """These warps are a tile's last readers, so they also fetch the one that takes its place."""
+    tiles_ring, rotaries, weights_ring, shrinks = shared
+    TOKENS: gl.constexpr = rotaries.shape[1]
+    step = gl.arange(0, TOKENS, gl.SliceLayout(1, COPIES))
+    ROWS: gl.constexpr = shrinks.shape[0]
+    output = gl.zeros([ROWS, CKV], gl.float32, OUTPUT)
+    for turn in range(gl.cdiv(end - start, TOKENS)):
+        later = start + (turn + 2) * TOKENS
+        pages = tiles.pages_at(indices, later + step, end, CACHE[0])
+        mix = _take(weights_ring, turn)
+        output *= shrinks.load(gl.SliceLayout(1, OUTPUT))[:, None]
+        output = hopper.warpgroup_mma(mix, tiles_ring[0].index(turn % 2), output)
+        _release(weights_ring, turn)
+        if later < end:
+            _fetch(tiles_ring, rotaries, turn, caches, pages, later + step, end, CACHE)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+    return (output,)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
@@ -78,65 +149,48 @@ def attend(  # type: ignore[no-untyped-def]
     )
     start, end = _uniform(start), _uniform(end)
     step = gl.arange(0, TOKENS, gl.SliceLayout(1, COPIES))
-    pages = tiles.pages_at(indices, start + step, end, PAGE)
+    pages = [tiles.pages_at(indices, start + n * TOKENS + step, end, PAGE) for n in (0, 1)]
 
     dtype: gl.constexpr = q_nope.dtype.element_ty
     nope = gl.allocate_shared_memory(dtype, [1, ROWS, CKV], SWIZZLED)
     pe = gl.allocate_shared_memory(dtype, [ROWS, KPE], SWIZZLED)
-    latents = gl.allocate_shared_memory(dtype, [2, TOKENS, CKV], SWIZZLED)
+    tiles_ring = _ring(gl.allocate_shared_memory(dtype, [2, TOKENS, CKV], SWIZZLED), 256, 1)
     rotaries = gl.allocate_shared_memory(dtype, [2, TOKENS, KPE], SWIZZLED)
-    mix = gl.allocate_shared_memory(dtype, [ROWS, TOKENS], SWIZZLED)
+    weights_ring = _ring(gl.allocate_shared_memory(dtype, [1, ROWS, TOKENS], SWIZZLED), 1, 1)
+    vectors = [gl.allocate_shared_memory(gl.float32, [ROWS], PLAIN) for _ in (0, 1, 2)]
+    tl.debug_barrier()  # the rings' barriers are ready
+
     within = gl.arange(0, ROWS, gl.SliceLayout(1, COPIES))
     rows, live = first_query * HEADS + first_row + within, first_row + within < queries * HEADS
     _fill(nope.index(0), rows_of(q_nope, rows, nope_stride, nope_head_stride, HEADS), live)
     _fill(pe, rows_of(q_pe + PE_OFFSET, rows, pe_stride, pe_head_stride, HEADS), live)
-    kpe, position = kpe + KPE_OFFSET, start + step
-    inside = position < end
-    _fill(latents.index(0), ckv + tiles.rows_at(pages, position, PAGE, CKV_PAGE, CKV_TOKEN), inside)
-    _fill(
-        rotaries.index(0), kpe + tiles.rows_at(pages, position, PAGE, KPE_PAGE, KPE_TOKEN), inside
+    CACHE: gl.constexpr = (PAGE, CKV_PAGE, CKV_TOKEN, KPE_PAGE, KPE_TOKEN)
+    caches = (ckv, kpe + KPE_OFFSET)
+    for n in gl.static_range(2):
+        if start + n * TOKENS < end:
+            position = start + n * TOKENS + step
+            _fetch(tiles_ring, rotaries, n, caches, pages[n], position, end, CACHE)
+    shared, sums = (tiles_ring, rotaries, weights_ring, vectors[0]), (vectors[1], vectors[2])
+    (output,) = gl.warp_specialize(
+        [
+            (_mix, (shared, caches, indices, start, end, CACHE)),
+            (
+                _score,
+                (shared, nope, pe, sums, (first_row, origin, causal, start, end), scale, HEADS),
+            ),
+        ],
+        [4],
+        [SCORE_REGISTERS],
     )
-    async_copy.commit_group()
-    pages = tiles.pages_at(indices, position + TOKENS, end, PAGE)
+    for n in gl.static_range(2):  # their memory is used again below
+        mbarrier.invalidate(tiles_ring[1].index(n))
+        mbarrier.invalidate(tiles_ring[2].index(n))
+        mbarrier.invalidate(weights_ring[1 + n].index(0))
 
-    member = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    limits = gl.minimum(origin + causal * (member // HEADS), end)
-    columns = gl.arange(0, TOKENS, gl.SliceLayout(0, SCORES))
-    top = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
-    blank = gl.zeros([ROWS, TOKENS], gl.float32, SCORES)
-    totals, output = blank, gl.zeros([ROWS, CKV], gl.float32, OUTPUT)
-    for tile in range(start, end, TOKENS):
-        stage = (tile - start) // TOKENS % 2
-        latent, rotary = latents.index(stage), rotaries.index(stage)
-        async_copy.wait_group(0)
-        _publish()  # after which nobody reads the other stage any more
-        scoring = hopper.warpgroup_mma(
-            pe, rotary.permute((1, 0)), blank, use_acc=False, is_async=True
-        )
-        # Always 0, but a constant would have the compiler hold 32 addresses in registers.
-        queried = nope.index(tile >> 31)
-        scoring = hopper.warpgroup_mma(queried, latent.permute((1, 0)), scoring, is_async=True)
-        position = tile + TOKENS + step
-        latent_at = ckv + tiles.rows_at(pages, position, PAGE, CKV_PAGE, CKV_TOKEN)
-        rotary_at = kpe + tiles.rows_at(pages, position, PAGE, KPE_PAGE, KPE_TOKEN)
-        _fill(latents.index(1 - stage), latent_at, position < end)
-        _fill(rotaries.index(1 - stage), rotary_at, position < end)
-        async_copy.commit_group()
-        pages = tiles.pages_at(indices, position + TOKENS, end, PAGE)
-        scores = hopper.warpgroup_mma_wait(0, (scoring,)) * scale
-        scores = gl.where(columns[None, :] < (limits - tile)[:, None], scores, float("-inf"))
-        top, weights, shrink = tiles.weigh(scores, 1.0, top, True)
-        mix.store(weights.to(dtype))
-        totals = totals * shrink[:, None] + weights
-        output *= gl.convert_layout(shrink, gl.SliceLayout(1, OUTPUT))[:, None]
-        _publish()
-        output = hopper.warpgroup_mma(mix, latent, output)
-    async_copy.wait_group(0)
-    tl.debug_barrier()
-
+    top, total = [each.load(gl.SliceLayout(1, OUTPUT)) for each in sums]
     blind = gl.where(splits == 1, empty_lse, BLIND)
-    factor, top = tiles.finish(top, gl.sum(totals, 1), 1.0, limits > start, 1.0, blind)
-    result = gl.convert_layout((output * gl.convert_layout(factor, OUTPUT)).to(dtype), COPIES)
+    result, top = tiles.finish(top, total, output, top != float("-inf"), 1.0, blind)
+    result = gl.convert_layout(result.to(dtype), COPIES)
     top = gl.convert_layout(top, gl.SliceLayout(1, COPIES))
     dims = gl.arange(0, CKV, gl.SliceLayout(0, COPIES))[None, :]
     if splits == 1:
