@@ -230,7 +230,7 @@ class GatedGemm(FusedGemm):
 
     def edges(self, case: Case) -> Sequence[Edge]:
         # The activation squares an outlier, which must still fit float16.
-        return of_rows(case, "A", outlier=32 * math.sqrt(self.k))
+        return of_rows(case, "A", outlier=32 * math.sqrt(self.k) * (self.dtype == "float16"))
 
     def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         return gated_gemm, {}
