@@ -13,6 +13,7 @@ from fib_apply.bench.harness.sweep import Sweep
 from fib_apply.bench.scheduling import compiling, planning
 from fib_apply.bench.scheduling.messages import Order
 from fib_apply.bench.scheduling.selection import JobFilter
+from fib_apply.candidates import by_name
 from fib_apply.data import Trace, TraceSet
 from fib_apply.dispatch import active
 from fib_apply.kernels.launch import catalog, launcher
@@ -92,6 +93,7 @@ def search(flashinfer, dataset_path, monkeypatch):
             return bind(launches)
 
         monkeypatch.setattr(launcher, "bind", bind_or_fail)
+        monkeypatch.setattr(by_name, "_launchers", {})  # or an earlier test's would serve
         sent = []
         sweep = Sweep(job, order, sent.append)
         sweep.on_gpu = True

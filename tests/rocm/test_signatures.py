@@ -75,7 +75,8 @@ def test_every_release_has_the_norms_and_decode(hooks):
 def test_each_argument_reaches_the_parameter_of_its_name(hooks):
     for signature, receiver, ignored in hooks.values():
         ours = inspect.signature(receiver).parameters
-        given = {name: f"the {name}" for name in ours if name in signature.parameters}
+        named = [n for n, x in signature.parameters.items() if x.kind != Parameter.VAR_POSITIONAL]
+        given = {name: f"the {name}" for name in ours if name in named}
         absent = {name: each.default for name, each in ours.items() if name not in given}
         assert call(signature, receiver, ignored, **given) == given | absent
 

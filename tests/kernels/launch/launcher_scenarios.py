@@ -204,8 +204,10 @@ def parameter_roles():
             passed += ["exempt"] * (len(launch.tensors) - launch.specialised)
             passed += ["float" if isinstance(x, float) else "exempt" for x in launch.scalars]
             passed += ["constant"] * len(launch.constants)
+            absent = {name for name, value in launch.constants.items() if value is None}
             for parameter, role in zip(launch.kernel.params, passed, strict=True):
-                if role != "float":  # Triton never specialises on one
+                # Triton never specialises on a float, and always takes None for a constant.
+                if role != "float" and parameter.name not in absent:
                     name = f"{launch.kernel.__name__}.{parameter.name}"
                     roles.setdefault(name, set()).update([role, _declared(parameter)])
     return roles
