@@ -64,7 +64,8 @@ class StandInHip:
 
 
 def _widths(launch):
-    wide = [isinstance(value, int) and not -(2**31) <= value < 2**31 for value in launch.scalars]
+    scalars = [value for value in launch.scalars if value is not None]  # which Triton leaves out
+    wide = [isinstance(value, int) and not -(2**31) <= value < 2**31 for value in scalars]
     return [8] * len(launch.tensors) + [8 if is_wide else 4 for is_wide in wide]
 
 
