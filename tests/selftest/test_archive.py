@@ -26,7 +26,7 @@ def scrub(monkeypatch, tmp_path):
         ("No such file: '/data/secret plans/x.json'", "No such file: '<path>'"),
         ("cannot open /srv/our model/tuned/evidence: denied", "cannot open <path>: denied"),
         ("cc -I/opt/acme/include -L/opt/acme ../acme/a.c", "cc -I<path> -L<path> <path>"),
-        ("loc(/work/acme/k.py:12:3) in ~bob/x", "loc(<path>:12:3) in <path>"),
+        ("loc(/builds/acme/k.py:12:3) in ~bob/x", "loc(<path>:12:3) in <path>"),
         ("[node17:4412] AKing on node17.lab.example", "[<name>:4412] <name> on <name>"),
         ("torchinductor_aking making", "torchinductor_<name> making"),
         ("10.1.2.3:80 fe80::1c2:3:4 a@b.org", "<address>:80 <address> <address>"),
