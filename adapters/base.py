@@ -247,11 +247,17 @@ def number(value: object, name: str) -> float:
 def require_like(
     tensor: torch.Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
 ) -> None:
+    require_like_but_for_strides(tensor, name, shape, dtype, device)
+    if tensor.stride()[-1] != 1:
+        raise Declined(f"the last dimension of {name} is not contiguous")
+
+
+def require_like_but_for_strides(
+    tensor: torch.Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
+) -> None:
     if tensor.shape != tuple(shape):
         raise Declined(f"{name} has an unexpected shape")
     if tensor.dtype != dtype:
         raise Declined(f"{name} has an unexpected dtype")
     if tensor.get_device() != device:
         raise Declined(f"{name} is on another device")
-    if tensor.stride()[-1] != 1:
-        raise Declined(f"the last dimension of {name} is not contiguous")

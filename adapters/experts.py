@@ -24,6 +24,7 @@ from fib_apply.adapters.base import (
     dtype_name,
     fp8_name,
     require,
+    require_like_but_for_strides,
 )
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.ops import fp8
@@ -104,10 +105,8 @@ class Experts(Adapter):
         }
         dtypes["hidden_states"] = stored if op.quantised else op.torch_dtype
         for name, tensor in self.operands(call, tensors).items():
-            require(tensor.shape == shapes[name], f"{name} has an unexpected shape")
             dtype = dtypes.get(name, torch.float32)
-            require(tensor.dtype == dtype, f"{name} has an unexpected dtype")
-            require(tensor.get_device() == call.device, f"{name} is on another device")
+            require_like_but_for_strides(tensor, name, shapes[name], dtype, call.device)
             dense = tensor.is_contiguous()
             if name in WEIGHTS and self.padded_weights and not dense:
                 rows, pitch = tensor.shape[1], tensor.stride(1)

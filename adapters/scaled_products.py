@@ -24,6 +24,7 @@ from fib_apply.adapters.base import (
     dtype_name,
     fp8_name,
     require,
+    require_like_but_for_strides,
 )
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.adapters.products import OUT
@@ -95,9 +96,7 @@ class ScaledProduct(Adapter):
         shapes, kind = op.shapes(call.size.rows), getattr(torch, op.fp8_dtype)
         for name, tensor in self.operands(call, tensors).items():
             dtype = kind if name in "AB" else torch.float32 if "scale" in name else op.torch_dtype
-            require(tensor.shape == shapes[name], f"{name} has an unexpected shape")
-            require(tensor.dtype == dtype, f"{name} has an unexpected dtype")
-            require(tensor.get_device() == call.device, f"{name} is on another device")
+            require_like_but_for_strides(tensor, name, shapes[name], dtype, call.device)
             dense = tensor.is_contiguous()
             if name == "B" and self.padded_weights:
                 pitch, step = tensor.stride()
