@@ -20,6 +20,7 @@ from fib_apply.adapters.fused import Step, outputs
 from fib_apply.adapters.layouts import guard_of
 from fib_apply.candidates.candidate import Candidate
 from fib_apply.dispatch import active, capture, graph_nodes
+from fib_apply.dispatch.probation import FAILED
 from fib_apply.errors import Building, Declined
 from fib_apply.evidence.failures import switched_off
 from fib_apply.log import summarise, warn_once
@@ -136,7 +137,7 @@ def _merged(links: Sequence[Link], tip: graph_nodes.Tip) -> tuple[Tensor | None]
         return None
     except Exception as error:
         switched_off.add(candidate.digest)
-        route.decline("the solution failed")
+        route.decline(FAILED)
         warn_once(
             f"solution {candidate.name} failed ({summarise(error)}), so it is switched off and "
             "its calls stay separate. Please report this.",

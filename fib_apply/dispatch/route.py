@@ -154,7 +154,7 @@ class Route:
             self._check(call, tensors)
         except Declined as reason:
             refuse = _declining(str(reason))
-            self.variants = [(guard, refuse, refuse), *self.variants[: MOST_VARIANTS - 1]]
+            self._keep((guard, refuse, refuse))
             return None
         if self.safeguards and not call.op.draws:
             trial = _Trial(self, call, guard, self.safeguards)
@@ -181,7 +181,9 @@ class Route:
     ) -> None:
         captured = eager if call.device == hardware.CPU_INDEX else captured
         captured = captured and self._merging(call, captured)
-        variant = (guard, eager or _missing, captured or _missing)
+        self._keep((guard, eager or _missing, captured or _missing))
+
+    def _keep(self, variant: Variant) -> None:
         self.variants = [variant, *self.variants[: MOST_VARIANTS - 1]]
 
 
