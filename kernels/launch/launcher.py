@@ -1,6 +1,6 @@
 """Launches a Triton kernel without `kernel[grid]`'s 10 µs or more of argument binding."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
@@ -24,6 +24,7 @@ TRITON_OPTIONS = (
 )
 # Triton unloads a binary that nothing refers to, whatever launchers and graphs hold its handle.
 _loaded: set[Any] = set()
+_makers: dict[Hashable, Callable[..., Launcher] | None] = {}
 
 
 @dataclass(frozen=True)
@@ -79,31 +80,54 @@ def bind(launches: Sequence[Launch], before_load: BeforeLoad = lambda _: None) -
 
 
 def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Launcher:
-    specialised = launches[0].specialised
-    binaries = [_load(step, examples) for step in launches]
+    binaries = tuple(_load(step, examples) for step in launches)
+    addresses = [*map(id, examples)]
+    key = binaries, tuple(map(addresses.index, addresses)), launches[0].varying
+    if key not in _makers:
+        _makers[key] = _maker(launches, *key)
+    if not (make := _makers[key]):
+        return _ordinary(launches)
+    scalars = launches[0].scalars
+    return make(lambda: scalars, *(x for step in launches for x in (*step.grid, *step.scalars)))
+
+
+def _maker(
+    launches: Sequence[Launch], binaries: Sequence[Any], twins: Sequence[int], varying: bool
+) -> Callable[..., Launcher] | None:
+    """Takes grids and scalars, so that another size costs an application no compiling of Python.
+
+    `twins` gives each operand's first place. One that is given twice is asked for its address once.
+    """
     scope: dict[str, Any] = {"unaligned": _unaligned}
-    varying, scalars = launches[0].varying, launches[0].scalars
-    supplied = [Variable(f"scalar{n}") for n in range(len(scalars))]
-    scope["usual"] = lambda: scalars
-    tensors = [f"tensor{n}" for n in range(len(examples))]
-    pointers = [Variable(f"pointer{n}") for n in range(len(examples))]
+    supplied = [Variable(f"scalar{n}") for n in range(len(launches[0].scalars))]
+    pointers = [Variable(f"pointer{n}") for n in range(len(twins))]
     # Written out, since loops and argument lists would cost a fifth of the whole launch.
     lines = [
-        f"def launch({', '.join(tensors)}{', supply=usual' * varying}):",
-        *(f"{pointer} = {_address(n, examples)}" for n, pointer in enumerate(pointers)),
-        f"if ({' | '.join(pointers[:specialised])}) % {ALIGNMENT}: raise unaligned()",
+        f"def launch({', '.join(f'tensor{n}' for n in range(len(twins)))}"
+        f"{', supply=usual' * varying}):",
+        *(
+            f"pointer{n} = {f'pointer{at} if tensor{n} is tensor{at} else ' * (at < n)}"
+            f"tensor{n}.data_ptr()"
+            for n, at in enumerate(twins)
+        ),
+        f"if ({' | '.join(pointers[: launches[0].specialised])}) % {ALIGNMENT}: raise unaligned()",
         stream_line(scope),
         *[f"{', '.join(supplied)}, = supply()"] * varying,
     ]
+    parameters = ["usual"]
     for step, compiled in zip(launches, binaries, strict=True):
-        named = step.kernel.arg_names[len(examples) + len(step.scalars) :]
-        tail = (*(supplied if varying else step.scalars), *(step.constants[name] for name in named))
-        lines.append(line_of(compiled, step.grid, (*pointers, *tail), scope))
+        own = [Variable(f"fixed{len(parameters) + n}") for n in range(3 + len(step.scalars))]
+        parameters += own
+        named = step.kernel.arg_names[len(twins) + len(step.scalars) :]
+        tail = (*(supplied if varying else own[3:]), *(step.constants[name] for name in named))
+        examples = dict(zip(map(str, own), (*step.grid, *step.scalars), strict=True))
+        lines.append(line_of(compiled, own[:3], (*pointers, *tail), scope, examples))
     if not all(lines):
-        return _ordinary(launches)
-    exec("\n    ".join(lines), scope)
-    launch: Launcher = scope["launch"]
-    return launch
+        return None
+    body = "\n        ".join(lines)
+    exec(f"def make({', '.join(parameters)}):\n    {body}\n    return launch", scope)
+    make: Callable[..., Launcher] = scope["make"]
+    return make
 
 
 def stream_line(scope: dict[str, Any]) -> str:
@@ -112,22 +136,19 @@ def stream_line(scope: dict[str, Any]) -> str:
 
 
 def line_of(
-    compiled: Any, grid: tuple[int, int, int], arguments: Sequence[Any], scope: dict[str, Any]
+    compiled: Any,
+    grid: Sequence[Any],
+    arguments: Sequence[Any],
+    scope: dict[str, Any],
+    examples: Mapping[str, Any] | None = None,
 ) -> str:
     """Source that launches a loaded binary on `stream`. Empty if this Triton is not recognised."""
     if not _recognised(compiled, grid):
         return ""
     _loaded.add(compiled)
     head = (*grid, Variable("stream"), compiled.function, compiled.packed_metadata)
-    function, passed = shortcut(compiled.run, (*head, None, None, None, *arguments))
+    function, passed = shortcut(compiled.run, (*head, None, None, None, *arguments), examples)
     return source_of(function, scope) + source_of(passed, scope)
-
-
-def _address(n: int, examples: Sequence[torch.Tensor]) -> str:
-    """An operand that is given twice, as in place, is asked for its address once."""
-    first = next(at for at, each in enumerate(examples) if each is examples[n])
-    reuse = f"pointer{first} if tensor{n} is tensor{first} else " if first < n else ""
-    return f"{reuse}tensor{n}.data_ptr()"
 
 
 def settle_cache_key(function: Any, seen: tuple[int, ...] = ()) -> None:
@@ -154,7 +175,7 @@ def _load(step: Launch, examples: Sequence[torch.Tensor]) -> Any:
     return compiled
 
 
-def _recognised(compiled: Any, grid: tuple[int, int, int]) -> bool:
+def _recognised(compiled: Any, grid: Sequence[Any]) -> bool:
     """Whether Triton itself passes a compiled kernel the arguments that `_direct` would."""
     seen: list[Any] = []
 

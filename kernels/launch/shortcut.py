@@ -4,7 +4,7 @@ The compiled half takes other arguments on each back end and in each release. So
 assumed: the Python half is run against a recorder, and what it passes on is repeated.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import wrapt
@@ -16,8 +16,19 @@ class Variable(str):
     """Stands for an argument that changes from call to call."""
 
 
-def shortcut(run: Any, arguments: Arguments) -> tuple[Callable[..., Any], Arguments]:
-    """A call with the effect of `run(*arguments)`: that very call, if there is no shorter way."""
+def shortcut(
+    run: Any, arguments: Arguments, examples: Mapping[str, Any] | None = None
+) -> tuple[Callable[..., Any], Arguments]:
+    """A call with the effect of `run(*arguments)`: that very call, if there is no shorter way.
+
+    `examples` are values of variables, which must be passed on as their names are.
+    """
+
+    def filled(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(filled, value))
+        return (examples or {}).get(value, value) if isinstance(value, Variable) else value
+
     seen: list[Arguments] = []
 
     class Recorder(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -25,11 +36,11 @@ def shortcut(run: Any, arguments: Arguments) -> tuple[Callable[..., Any], Argume
             seen.append(passed)
 
     try:
-        for _ in range(2):
-            type(run).__call__(Recorder(run), *arguments)
+        for given in (arguments, filled(arguments)):
+            type(run).__call__(Recorder(run), *given)
         first, second = map(_flattened, seen)
         # Anything made anew for each call, such as scratch memory, needs the Python half.
-        repeats = all(a is b for a, b in zip(first, second, strict=True))
+        repeats = all(filled(a) is b for a, b in zip(first, second, strict=True))
         if repeats and _variables(first) == _variables(arguments):
             return run.launch, seen[0]
     except (AttributeError, TypeError, ValueError, RuntimeError):

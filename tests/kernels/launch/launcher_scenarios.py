@@ -88,6 +88,22 @@ def other_tensors(kind, sizes):
     return outcomes
 
 
+def other_sizes(kind):
+    """Bind with other grids and scalars, then call each. Also gives how often code was written."""
+    launches = _bind(kind)[1]
+    sizes = [
+        [
+            dataclasses.replace(x, grid=(n, 2, 1), scalars=[each + n for each in x.scalars])
+            for x in launches
+        ]
+        for n in (3, 4)
+    ]
+    with mock.patch.object(launcher, "_maker", wraps=launcher._maker) as writing:
+        bound = [*map(launcher.bind, sizes)]
+    pairs = zip(bound, sizes, strict=True)
+    return [_call(each, own, own[0].tensors) for each, own in pairs], writing.call_count
+
+
 def supplied_scalars(kind, scalars):
     """Returns the outcome, and how often `supply` is called when a tensor is misaligned."""
     bound, launches = _bind(kind)

@@ -62,6 +62,15 @@ def test_a_known_triton_is_launched_directly_and_loads_nothing_more(observe, kin
         assert outcome.modules_loaded == 0
 
 
+def test_another_size_shares_the_code_and_keeps_its_own_grid_and_scalars(observe):
+    outcomes, written = observe(scenarios.other_sizes, TWO_LAUNCHES)
+    for outcome in outcomes:
+        assert_as_ordinary(outcome)
+        assert not outcome.went_through_python_half
+    assert [each.bound[1].grid for each in outcomes] == [(3, 2, 1), (4, 2, 1)]
+    assert written == 0
+
+
 @pytest.mark.parametrize("kind", ONE_KIND_A_KERNEL)
 def test_a_misaligned_tensor_is_declined_unless_the_kernel_exempts_it(observe, kind):
     specialised, outcomes = observe(scenarios.each_tensor_moved, kind, 1)
