@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 
-def begin(log: Path, shared: bool, _: Callable[[Any], None]) -> None:
+def begin(log: Path, crowded: bool, _: Callable[[Any], None]) -> None:
     """A GPU's runtime explains a fault only on the standard error, so that goes to the log."""
     with open(log, "ab") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     faulthandler.enable()
-    if shared:  # far pages take 18 GB, which a neighbour may be about to need
+    if crowded:  # far pages take 18 GB, which a neighbour may be about to need
         from fib_apply.bench.harness import on_edges
 
         on_edges.SPARE_BYTES = math.inf  # type: ignore[assignment]

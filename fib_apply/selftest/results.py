@@ -23,6 +23,7 @@ class Result(pydantic.BaseModel):
     status: Literal["passed", "failed", "unchecked", "begun", "stopped"]
     detail: str = ""  # the first line says it all
     alone: bool = False  # whether it had its GPU to itself
+    rough: bool = False  # whether others may have used it during a timing
     doubtful: bool = False  # a neighbour on that GPU may be the cause
     seconds: float = 0.0
     baseline: str = ""

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import re
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +16,13 @@ from typing import Any
 
 import orjson
 
+from fib_apply import settings
 from fib_apply.adapters.hosts import hosts
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.driver import JOBS_AHEAD, Course, Driver
 from fib_apply.bench.scheduling.messages import Hello, Outcome, Ticket
 from fib_apply.bench.scheduling.pool import WorkerPool
-from fib_apply.bench.scheduling.workers import Lost, only_gpu
+from fib_apply.bench.scheduling.workers import Lost, only_gpu, sharers
 from fib_apply.data import Trace, TraceSet, files
 from fib_apply.errors import UserError
 from fib_apply.selftest import process
@@ -67,6 +69,11 @@ class Selftest:
             self._recall()
             together = [x for x in self._left() if self.options.quick or x.stage != SHAPES]
             self._perform(pool, [x for x in together if not self._is_suspect(x)])
+        assert self._hello
+        count = min(sharers(self._hello), self.options.workers) if self._hello.gpus == 1 else 0
+        if count > 1 and (left := [x for x in self._left() if not self._is_suspect(x)]):
+            with tempfile.TemporaryDirectory() as locks, self._pool(count, locks) as pool:
+                self._perform(pool, sorted(left, key=_longest_first))
         if left := self._left():
             with self._pool(0) as pool:
                 self._perform(pool, left)
@@ -79,11 +86,12 @@ class Selftest:
         return bool(earlier and (earlier.doubtful or earlier.status == "begun"))
 
     @contextlib.contextmanager
-    def _pool(self, count: int) -> Iterator[WorkerPool]:
-        """Of at least one worker for each GPU."""
+    def _pool(self, count: int, locks: str = "") -> Iterator[WorkerPool]:
+        """Of at least one worker for each GPU. Given a folder for `locks`, they time in turns."""
 
         def worker(number: int, shared: bool, **variables: str) -> LoggedWorker:
             log = self.options.folder / f"worker{number}.log"
+            variables |= {settings.TURNS: locks} if locks else {}
             return LoggedWorker(log, self.options.seconds, shared, **variables)
 
         workers = []
@@ -182,26 +190,33 @@ class Selftest:
     def _one(self, task: Task, coming: Sequence[Task], worker: Any) -> None:
         start, alone = time.monotonic(), not worker.shared
         earlier = self.journal.latest.get(task.name)
+        afresh = bool(earlier and earlier.doubtful)  # its failures may have been a neighbour's
         again = bool(earlier and earlier.status == "begun")
         self.journal.add(Result(name=task.name, status="begun", alone=alone, doubtful=again))
         if isinstance(task.work, Ticket):
-            result = self._measure(task, task.work, coming, worker)
+            result = self._measure(task, task.work, coming, worker, afresh)
         else:
             result = worker.call(task.work)
         log = worker.finish(spoiled=result.status == "failed")
         short = bool(_SHORT_OF_MEMORY.search(result.detail))
-        result.name, result.alone = task.name, alone
+        result.name, result.alone, result.rough = task.name, alone, worker.crowded
         result.doubtful = (result.doubtful or short) and not alone
         result.detail += f"\n{log}" if log and result.status != "passed" else ""
         result.seconds = round(time.monotonic() - start, 1)
         self.journal.add(result)
         self._hear(self, result)
 
-    def _measure(self, task: Task, ticket: Ticket, coming: Sequence[Task], worker: Any) -> Result:
+    def _measure(
+        self, task: Task, ticket: Ticket, coming: Sequence[Task], worker: Any, afresh: bool
+    ) -> Result:
         course = _Heard(self._driver, ticket, lambda _: None)
         ahead = [x.work.job for x in coming if isinstance(x.work, Ticket) and not x.excluded]
-        ahead = ahead if self._single else []
-        course.order = dataclasses.replace(course.order, excluded=task.excluded, ahead=ahead)
+        course.order = dataclasses.replace(
+            course.order,
+            excluded=task.excluded,
+            ahead=ahead if self._single else ahead[:1],
+            history=[] if afresh else course.order.history,
+        )
         course.failures = []
         return _result_of(course.follow(worker), course.failures, ticket.label.baseline)
 
@@ -239,6 +254,10 @@ def _by_value(tasks: Sequence[Task]) -> list[Task]:
         return STAGES.index(task.stage), seen[task.stage, task.kernel]
 
     return sorted(tasks, key=rank)
+
+
+def _longest_first(task: Task) -> int:
+    return -task.work.points if isinstance(task.work, Ticket) else 0
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

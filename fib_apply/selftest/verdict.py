@@ -70,7 +70,7 @@ def _speeds(results: Sequence[Result]) -> Iterator[str]:
             by_baseline[each.baseline].append(each)
     for baseline, own in by_baseline.items():
         ratios = [ratio for each in own for ratio in each.ratios]
-        if not all(each.alone for each in own):  # a neighbour's work spoils some of the timings
+        if any(each.rough for each in own):  # a neighbour's work spoils some of the timings
             yield f"Against {baseline}: its GPU time over ours is roughly {median(ratios):.1f}x"
             continue
         yield (

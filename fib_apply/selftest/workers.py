@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fib_apply import settings
 from fib_apply.bench.scheduling.messages import Attempt, Death, Progress
 from fib_apply.bench.scheduling.workers import LocalWorker
 from fib_apply.selftest import process
@@ -20,11 +21,12 @@ class LoggedWorker(LocalWorker):
     def __init__(self, log: Path, seconds: float, shared: bool, **variables: str) -> None:
         super().__init__(**variables)
         self.shared, self._log, self._seconds = shared, log, seconds
+        self.crowded = shared and settings.TURNS not in variables
         log.write_bytes(b"")
 
     def send(self, message: object) -> None:
         if self._connection is None:
-            super().send(functools.partial(process.begin, self._log, self.shared))
+            super().send(functools.partial(process.begin, self._log, self.crowded))
             self.receive(None)
         super().send(message)
 

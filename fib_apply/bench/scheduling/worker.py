@@ -131,7 +131,8 @@ def _serve(connection: Any, control: Any, compiles: bool) -> int:
     sys.stdout = sys.stderr  # the same file, but unbuffered: this process ends by being killed
     message = connection.recv()
     resting: turns.Resting = contextlib.nullcontext
-    if compiles and (isinstance(message, DefinitionBundle) or getattr(message, "ahead", False)):
+    searches = isinstance(message, DefinitionBundle) or getattr(message, "ahead", False)
+    if compiles and (searches or settings.TURNS in os.environ):
         from fib_apply.bench.scheduling import compiling
 
         compiling.fork_compilers(become_compiler)

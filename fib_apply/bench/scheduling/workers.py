@@ -140,14 +140,18 @@ def sharing_gpus(first: LocalWorker, folder: str) -> list[Worker]:
 
     `first` must have been given that too.
     """
-    hello, cores = first.start(), len(os.sched_getaffinity(0))
-    if hello.gpus != 1:
+    if (hello := first.start()).gpus != 1:
         return one_per_gpu(first)
-    count = min(hello.memory_gib // WORKER_GIB, cores // WORKER_CORES, MOST_SHARING)
-    others = [LocalWorker(**{settings.TURNS: folder}) for _ in range(count - 1)]
+    others = [LocalWorker(**{settings.TURNS: folder}) for _ in range(sharers(hello) - 1)]
     for each in others:
         each.launch()
     return [first, *others]
+
+
+def sharers(hello: Hello) -> int:
+    """How many workers can measure on a machine's only GPU, if they take turns."""
+    cores = len(os.sched_getaffinity(0))
+    return min(hello.memory_gib // WORKER_GIB, cores // WORKER_CORES, MOST_SHARING)
 
 
 def only_gpu(index: int, rocm: bool, environment: Mapping[str, str]) -> dict[str, str]:
