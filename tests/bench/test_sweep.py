@@ -10,7 +10,10 @@ import torch
 import fib_apply
 from fib_apply import ops
 from fib_apply.bench.checks.checker import Checker
+from fib_apply.bench.checks.judging import Judge, Mismatch
 from fib_apply.bench.harness import on_edges
+from fib_apply.bench.harness.base import NotRunnable
+from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.candidates.candidate import Candidate
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.kernels.launch.catalog import kernels
@@ -121,3 +124,21 @@ def test_a_host_that_is_wrong_is_named_and_the_kernel_is_not_blamed(flashinfer, 
     fib_apply.install()
     outcome, traces = run(job_of(NORM, Case(2)))
     assert "flashinfer itself is wrong here" in outcome.remark and not traces
+
+
+@pytest.mark.parametrize("refilled", [False, True])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"), [(0.3, -0.9, NotRunnable), (0.9, -0.3, Mismatch)]
+)
+def test_where_two_roundings_add_up_the_further_side_is_blamed(
+    flashinfer, ours, theirs, verdict, refilled
+):
+    """Each is within the tolerance of the reference, but not of the other. Neither way passes."""
+    harness = AdapterHarness(NORM, job_of(NORM, Case(2)).form, Case(2))
+    if refilled:
+        harness.refill(1)
+    exact = harness.results(harness.stock[0]())["output"].float()
+    error = NORM.tolerance("output", exact)
+    got, expected = ({"output": exact + share * error} for share in (ours, theirs))
+    with pytest.raises(verdict):
+        harness.submit(Judge(), got, expected)

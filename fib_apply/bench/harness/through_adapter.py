@@ -45,7 +45,7 @@ def _serving(like: Site, candidate: Candidate) -> Callable[..., Any]:
 
 
 class AdapterHarness(Harness):
-    _changed = False  # whether the calls no longer have `values` as their inputs
+    _refilled = False  # if so, the calls no longer have `values` as their inputs
 
     def __init__(
         self, op: Op, form: Form, case: Case, magnitude: float = 1.0, for_timing: bool = False
@@ -115,28 +115,41 @@ class AdapterHarness(Harness):
         try:
             judge.rule(got, expected, wrong, self.baseline, 1, self.magnitude, self.primary)
         except Mismatch as mismatch:
-            if self._host_is_wrong(got, expected, [n for n, each in wrong.items() if each.any()]):
+            if self._host_is_wrong(got, expected, wrong):
                 raise NotRunnable(
                     f"{self.baseline} itself is wrong here, and the solution agrees with the "
                     f"reference: {mismatch}"
                 ) from None
             raise
 
-    def _host_is_wrong(self, got: Tensors, expected: Tensors, names: list[str]) -> bool:
-        """False wherever the call is not plainly the definition's, as it is not with a scale."""
-        outputs = self.op.definition()["outputs"]
-        if self._changed or self.op.draws or not names or not outputs.keys() >= {*names}:
+    def _host_is_wrong(self, got: Tensors, expected: Tensors, wrong: Tensors) -> bool:
+        """Whether ours agrees with the reference, and is the nearer wherever the two differ.
+
+        False wherever the call is not plainly the definition's, as it is not with a scale.
+        """
+        outputs, names = self.op.definition()["outputs"], [n for n in wrong if wrong[n].any()]
+        if self.op.draws or not names or not outputs.keys() >= {*names}:
             return False
-        exact = dict(zip(outputs, self.op.reference(self.values), strict=True))
+        values = dict(self.values)
+        for name, now in self.setup.inputs.items() if self._refilled else ():
+            if name in values and (now.shape, now.dtype) == (
+                values[name].shape,
+                values[name].dtype,
+            ):
+                values[name] = now
+        exact = dict(zip(outputs, self.op.reference(values), strict=True))
 
-        def agrees(results: Tensors, name: str) -> bool:
-            alike = results[name].shape == exact[name].shape
-            return alike and not self.op.mismatches(name, results[name], exact[name]).any()
+        def is_nearer(name: str) -> bool:
+            if got[name].shape != exact[name].shape:
+                return False
+            ours, theirs = ((x[name].float() - exact[name].float()).abs() for x in (got, expected))
+            further = wrong[name] & (ours > theirs)
+            return not (further | self.op.mismatches(name, got[name], exact[name])).any()
 
-        return all(agrees(got, name) and not agrees(expected, name) for name in names)
+        return all(map(is_nearer, names))
 
     def refill(self, seed: int) -> None:
-        tensors, self._changed = self.setup.inputs.values(), True
+        tensors, self._refilled = self.setup.inputs.values(), True
         generator = torch.Generator(next(iter(tensors)).device).manual_seed(seed)
         for tensor in tensors:
             randomise(tensor, generator)
@@ -144,7 +157,6 @@ class AdapterHarness(Harness):
 
     def shorten(self, case: Case | None = None) -> None:
         if self.setup.replan:
-            self._changed = True
             self.setup.replan(case or self.op.between(self.case))
 
     def facts(self) -> dict[str, Any]:
