@@ -5,6 +5,7 @@ with a scale for each 128 elements of a row: the input, unless it comes so, and 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,7 +70,16 @@ def fused_experts(
     return ((results.float() * topk_weights[:, :, None]).sum(1) * factor).to(narrow)
 
 
+def _noise(got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's error, as a share of its norm."""
+    error, size = (
+        x.norm(dim=-1, keepdim=True) for x in (got.double() - expected.double(), expected.double())
+    )
+    return torch.where(error == 0, 0, error / size)
+
+
 PLAIN, SHUFFLED, UP_FIRST = "", "shuffled", "up_first"
+FP8_STEP = torch.finfo(torch.float8_e4m3fn).eps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,13 +139,33 @@ class FusedExperts(ExpertLayer):
     def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
         return {"topk_ids": super().index_tensors(case)["topk_ids"].int()}
 
-    def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
+    def mismatches(self, name: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """In fp8, an activation on the edge of a step may fall either way, which moves a whole row.
+
+        So an error beyond 16 bits' rounding must be spread as evenly as that, and small in all.
+        """
+        wrong = super().mismatches(name, got, expected)
+        if not (self.fp8_dtype and wrong.any()):
+            return wrong
+        error = (got.float() - expected.float()).reshape(-1, BLOCK_SIZE)
+        even = error.abs() <= 7 * error.square().mean(-1, keepdim=True).sqrt()
+        # Hosts that round gate and up to 16 bits are 1.6% off the reference, from that cause alone.
+        noise, activations = _noise(got, expected), len(got) * self.intermediate_size
+        small = noise.square().mean().sqrt() <= FP8_STEP / 6 + activations**-0.5
+        wrong &= ~(even.view_as(wrong) & (noise <= self._most_noise) & small)
+        return wrong
+
+    def disagrees(self, name: str, got: torch.Tensor, expected: torch.Tensor) -> bool:
+        """A model's weights may have outliers, which spread an error unevenly."""
         if not self.fp8_dtype:
-            return super().tolerance(name, expected)
-        # Hosts round to 16 bits in different places, so some activations fall to the other side in
-        # fp8. One such step, of the largest of them, moves a result by eps of about itself.
-        typical = expected.square().mean(-1, keepdim=True).sqrt()
-        return torch.finfo(torch.float8_e4m3fn).eps * (expected.abs() + typical)
+            return super().disagrees(name, got, expected)
+        known = (x.masked_fill(expected.isnan(), 0) for x in (got, expected))
+        return not (_noise(*known) <= self._most_noise).all()
+
+    @property
+    def _most_noise(self) -> float:
+        """Of a row. The fewer its activations, the more one of them counts."""
+        return FP8_STEP * (1 / 4 + 4 / math.sqrt(self.intermediate_size))
 
     def _name(self) -> str:
         parts = (self.weights, fp8.suffix(self.fp8_dtype)[1:], "quantised" * self.quantised)

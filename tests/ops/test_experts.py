@@ -5,11 +5,13 @@ import random
 import pytest
 import torch
 
-from fib_apply.ops import sizes
+from fib_apply.ops import fp8, sizes
 from fib_apply.ops.expert_layer import ExpertLayer
+from fib_apply.ops.fused_experts import FusedExperts
 from fib_apply.ops.grouped_gemm import GroupedGemm, spread
 from fib_apply.ops.sizes import Case, Size
 from tests.ops import exact_experts as exact
+from tests.servers.stand_ins.server_maths import experts
 
 CPU = torch.device("cpu")
 GROUPED = GroupedGemm("bfloat16", 64, 32)
@@ -102,3 +104,41 @@ def test_successive_timed_calls_find_their_experts_cold():
 def test_an_unknown_activation_is_refused():
     with pytest.raises(ValueError, match="activation"):
         ExpertLayer("bfloat16", 8, 2, 64, 64, "relu")
+
+
+def in_fp8(rows):
+    torch.manual_seed(0)
+    op = FusedExperts("bfloat16", 4, 4, 256, 768, fp8_dtype=fp8.E4M3FN)
+    inputs = op.inputs(Case(rows), CPU)
+    return op, inputs, op.reference(inputs)[0]
+
+
+def as_a_server_rounds(inputs):
+    x, ids, shares, w1, w2, *scales = map(fp8.as_stored, inputs.values())
+    return experts(x, w1, w2, shares, ids, x.dtype, scales=scales)
+
+
+def test_in_fp8_a_servers_other_roundings_pass():
+    op, inputs, expected = in_fp8(32)
+    theirs = as_a_server_rounds(inputs)
+    assert not theirs.equal(expected)
+    assert not op.mismatches("output", theirs, expected).any()
+    assert not op.disagrees("output", expected, theirs)
+
+
+@pytest.mark.parametrize("fault", ["3% too large", "one element", "one row", "a NaN", "unrounded"])
+def test_in_fp8_an_error_of_less_than_a_step_is_noticed(fault):
+    op, inputs, expected = in_fp8(32)
+    got = expected.clone()
+    if fault == "3% too large":
+        got *= 1.03
+    elif fault == "one element":
+        got[3, got[3].abs().argmin()] += 0.05 * got[3].std()
+    elif fault == "one row":
+        got[3] *= 1.06
+    elif fault == "a NaN":
+        got[3, 5] = torch.nan
+    else:
+        function, arguments = op._reference()
+        got = function(**inputs, **arguments | {"rounding": None})
+    assert op.mismatches("output", got, expected).any()
