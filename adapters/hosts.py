@@ -21,6 +21,7 @@ class Host(NamedTuple):
     # Whether it is left alone until the application or a record asks for it. Then its absence is
     # no fault, and each of its modules is patched as somebody else imports it.
     lazy: bool = False
+    package: str = ""  # whose import is awaited, if its own is a namespace, which fires no hook
     backend: str = ""  # what forms call its usual implementation, if not by its own name
     # By a form's back end, another host that may do the work. Evidence names its version too.
     delegates: Mapping[str, str] = {}

@@ -26,7 +26,8 @@ def install() -> None:
     # The root package, since the ROCm port swaps submodules at the end of its import.
     for host in hosts().values():
         if not host.setting or settings.toggle(host.setting):
-            wrapt.register_post_import_hook(functools.partial(_imported, host), host.name)
+            hook = functools.partial(_imported, host)
+            wrapt.register_post_import_hook(hook, host.package or host.name)
 
 
 def uninstall() -> None:

@@ -74,6 +74,7 @@ SERVERS = {
         norms="flashinfer",
         layers=LAYERS[:3],
         norms_in_place=True,
+        experts="minisgl_fused_experts",
         samplers=("softmax", "sampling_from_probs", "top_p_sampling_from_probs"),
     ),
     "sglang": Server(

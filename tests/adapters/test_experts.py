@@ -62,6 +62,7 @@ def pad(values):
         (SGLANG, FP8, {"tokens": 3, "factor": 2.5}),
         (AITER, "", {"tokens": 3}),
         (AITER, FP8, {}),
+        ("minisgl_fused_experts", "", {"activation": "gelu"}),
         (FLASHINFER, "", {}),
         (FLASHINFER, FP8, {}),
     ],

@@ -33,6 +33,8 @@ def run(model, side, folder):
     """Each set of switches has caches of its own, which a cold run empties."""
     name, _, state = side.partition("-")
     out, caches, environment, prefix = folder / "row.json", folder / name, dict(os.environ), []
+    paths = [environment.get("PYTHONPATH", ""), str(Path(__file__).with_name("stand_ins"))]
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
     if state == "cold":
         shutil.rmtree(caches, ignore_errors=True)
     if state:

@@ -27,6 +27,13 @@ MODELS = {
     | {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
     | {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": 151936}
     | {"tie_word_embeddings": True, "rms_norm_eps": 1e-6, "rope_theta": 1000000},
+    # Qwen3-30B-A3B, with a quarter of its layers.
+    "qwen3-moe": {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 12}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 151936}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True, "tie_word_embeddings": False}
+    | {"rms_norm_eps": 1e-6, "rope_theta": 1000000},
 }
 # Requests, and the ranges of their prompts' and their answers' lengths.
 TRAFFIC = {

@@ -10,7 +10,7 @@ from tests.conftest import STAND_INS
 
 def is_real(host):
     spec = importlib.util.find_spec(host)
-    return spec is not None and not spec.origin.startswith(str(STAND_INS))
+    return spec is not None and not spec.submodule_search_locations[0].startswith(str(STAND_INS))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
-"""vLLM's and SGLang's own expert layers and fp8 product, from their wheels, against ours.
+"""The servers' own expert layers and fp8 product against ours.
 
-`.ci/servers` installs them. Their Triton kernels run. Torch stands in for their compiled helpers.
+`.ci/servers` installs vLLM and SGLang, and mini-sglang is used if it is on the path.
+Their Triton kernels run. Torch stands in for their compiled helpers.
 """
 
 import importlib
@@ -18,6 +19,7 @@ from fib_apply.ops.fused_experts import FusedExperts
 from fib_apply.ops.scaled_gemm import BLOCK, ScaledGemm
 from fib_apply.ops.sizes import Case
 from tests.benchmarks.fused_experts import aligned
+from tests.conftest import CHECKOUT
 from tests.servers.conftest import is_real
 from tests.servers.test_sglang import aiter_backend  # noqa: F401
 from tests.substitution import shipped
@@ -90,3 +92,9 @@ def test_sglangs_layer(kind, monkeypatch):
         monkeypatch.setattr(kernels, name, quantised, raising=False)
     op = FusedExperts("bfloat16", 3, 2, 256, 128, fp8_dtype=kind, factor=2.5)
     check("sglang_fused_experts", op)
+
+
+@needs("minisgl")
+def test_mini_sglangs_layer(flashinfer, monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT / "tests" / "benchmarks" / "stand_ins")
+    check("minisgl_fused_experts", FusedExperts("bfloat16", 3, 2, 256, 128))
