@@ -33,7 +33,9 @@ def main_loop(assembly: str) -> Loop | None:
         if parent := re.search(r"Parent Loop (BB\d+_\d+)", comments):
             outermost[label] = parent[1]
         if header:
-            bodies[header] += _INSTRUCTION.findall(text)
+            # What follows the branch back to the header runs once, as the loop is left.
+            passed = re.split(rf"(?<=\.L{header})\n\s+s_branch .*", text)[0]
+            bodies[header] += _INSTRUCTION.findall(passed)
     nests: dict[str, list[str]] = defaultdict(list)
     over_lanes: dict[str, int] = defaultdict(int)
     for header, body in bodies.items():

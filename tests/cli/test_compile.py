@@ -134,6 +134,7 @@ def test_the_main_loop_holds_its_inner_loops_and_nothing_around_it():
 \ts_cbranch_execnz .LBB0_2
 ; %bb.3:                                ;   in Loop: Header=BB0_1 Depth=1
 \ts_cbranch_scc1 .LBB0_1
+\ts_branch .LBB0_4
 .LBB0_4:                                ; =>This Inner Loop Header: Depth=1
 \ts_cbranch_scc1 .LBB0_4
 ; %bb.5:
