@@ -13,6 +13,7 @@ import torch
 from fib_apply import builders, hardware, ranks
 from fib_apply.adapters.base import Adapter, Call, Form, Tensors, adapters
 from fib_apply.candidates.candidate import Candidate, Choice
+from fib_apply.dispatch import collecting
 from fib_apply.dispatch.active import once_a_gpu_is_used, optional
 from fib_apply.errors import Priority
 from fib_apply.evidence.table import Table, Winners
@@ -58,6 +59,8 @@ class Builder:
                 self._for_rows(call.op, call.form, gpu, Priority.LIKELY)
                 for candidate in self._winners(gpu.model, call.op, call.form, call.size.capacity):
                     _load(candidate)
+                if self._first("call"):
+                    collecting.after_imports(call.device)
 
     def before_use(
         self, adapter: Adapter, call: Call, choice: Choice, context: Any, tensors: Tensors

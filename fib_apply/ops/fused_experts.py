@@ -111,6 +111,7 @@ class FusedExperts(ExpertLayer):
             (cls("float16", 3, 2, 64, 32, "silu", UP_FIRST), Case(2)),
             (cls("bfloat16", 3, 2, 64, 32, "silu", SHUFFLED), Case(1)),
             (cls("bfloat16", 2, 1, 32, 16, "gelu", factor=2.5), Case(5)),
+            (cls("bfloat16", 3, 2, 64, 64), Case(3)),
         ]
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:

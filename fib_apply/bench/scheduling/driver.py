@@ -104,8 +104,10 @@ class Driver:
         """
         courses = [Course(self, t, functools.partial(advance, n)) for n, t in enumerate(tickets)]
         for number, course in enumerate(courses):
-            # Not the jobs that may be another worker's, or done already.
-            others = courses[number + 1 :] if self._alone else []
+            # Not the jobs that may be another machine's, or done already. Of workers that share a
+            # GPU, those with the longest jobs leave it to the last.
+            shares = bool(self._given) and number + 1 >= len(self._given)
+            others = courses[number + 1 :] if self._alone or shares else []
             coming = [each.ticket for each in others if not each.order.history]
             if course.ticket.shipped:
                 ahead = [course.ticket, *[*coming, *later][:JOBS_AHEAD]]

@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fib_apply.data import SafetensorsInput, TraceSet
+from fib_apply.ops import fp8
 from fib_apply.ops.block_sparse import BlockSparse
 from fib_apply.ops.merge import MergeState, MergeStates
 from fib_apply.ops.mla import MlaDecode, MlaPrefill
+from fib_apply.ops.mla_fp8 import with_cache
 from fib_apply.ops.prefill_ladder import batch_of
 from tests.benchmarks.suites import Shape
 from tests.benchmarks.suites.decode_step import decodes, tokens
+from tests.benchmarks.suites.prefill import against
 
 DECODE, PREFILL = MlaDecode("bfloat16", 16, 1), MlaPrefill("bfloat16", 16, 1)
 FOUR = "1x512 16x1024 64x1024 64x4096"
@@ -33,9 +36,19 @@ def mla(_: Path) -> Iterator[Shape]:
 
 def mla_others(_: Path) -> Iterator[Shape]:
     """Nothing is shipped for these."""
-    for heads, page_size in ((16, 64), (32, 1), (128, 64)):
+    for heads, page_size in ((16, 64), (32, 1)):
         op = MlaDecode("bfloat16", heads, page_size)
         yield from decodes(op.name, op, "1x512 16x1024 1x131072 1x32768+63x128", "fa3")
+
+
+def mla_large(_: Path) -> Iterator[Shape]:
+    """All of DeepSeek's heads, long prompts and a cache in fp8, against each back end."""
+    wide, narrow = MlaDecode("bfloat16", 128, 1), with_cache(DECODE, fp8.E4M3FN)
+    for backend in ("fa3", "fa2"):
+        lengths = "1x512 1x32768 16x1024 64x1024 64x4096 1x32768+63x128"
+        yield from decodes(f"MLA decode, 128 heads, {backend}", wide, lengths, backend, (), True)
+        yield from against(backend, "MLA prefill", PREFILL, "1x1024 1x4096 8x512 1x512/8192")
+    yield from decodes("MLA decode, fp8", narrow, "1x512 16x1024 64x4096", "fa3", (), True)
 
 
 def mla_corpus(root: Path) -> Iterator[Shape]:
@@ -63,4 +76,4 @@ def block_sparse(_: Path) -> Iterator[Shape]:
         yield Shape(SPARSE.name, name, SPARSE, case)
 
 
-SUITES = (mla, mla_others, mla_corpus, merges, block_sparse)
+SUITES = (mla, mla_others, mla_large, mla_corpus, merges, block_sparse)
