@@ -3,7 +3,8 @@
     python -m tests.benchmarks.engine llama3-8b
 
 It needs a GPU, and `python/minisgl` of sgl-project/mini-sglang at 20fcd7f on PYTHONPATH. The first
-run only fills the engine's and flashinfer's own caches, which both sides then share.
+run only fills the engine's and flashinfer's own caches, which both sides then share. The mixture
+of experts also needs two functions of sgl_kernel, for which `stand_ins/` is put on the path.
 """
 
 import argparse
@@ -51,12 +52,14 @@ def table(rows):
     stock = [row for row in rows if row["side"] == "stock"] or rows[:1]
     usual = {name: statistics.mean(row[name] for row in stock) for name in engine_run.TRAFFIC}
     usual_steps = [*map(statistics.mean, zip(*(row["steps"] for row in stock), strict=True))]
-    facts = ["Start", "Slowest step", "Most added to a step", "Longest launch", "Logits differ by"]
+    facts = [f"A step of {batch}" for batch in engine_run.BATCHES]
+    facts += ["Start", "Slowest step", "Most added to a step", "Longest launch", "Logits differ by"]
     yield f"| Run | {' | '.join([*usual, *facts])} | Served by | All built by |"
     yield "|---" * (len(usual) + len(facts) + 3) + "|"
     for row in rows:
         cells = [row["side"], *(f"{row[n]:.0f} ({row[n] / usual[n]:.2f}x)" for n in usual)]
         added = max(map(operator.sub, row["steps"], usual_steps))
+        cells += [f"{each * 1e3:.2f} ms" for each in row["decoding"]]
         cells.append(f"{row['start']:.1f} s")
         cells += [f"{each:.2f} s" for each in (max(row["steps"]), added, max(row["launching"]))]
         theirs = stock[0]["logits"]

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from unittest import mock
 
 COMMON = {"hidden_act": "silu", "num_key_value_heads": 8, "head_dim": 128}
@@ -42,6 +43,7 @@ TRAFFIC = {
     "offline": (256, (100, 1024), (100, 300)),
     "one user again": (1, (512, 512), (256, 256)),
 }
+BATCHES = (1, 16, 256)  # whose usual decode step is reported
 
 
 def weights(engine, config):
@@ -64,10 +66,10 @@ def start(model, folder, calls, answered):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    def timed(engine, *arguments, forward=Engine.forward_batch):
+    def timed(engine, batch, wishes, forward=Engine.forward_batch):
         began = time.time()
-        result = forward(engine, *arguments)
-        calls.append((began, time.time()))
+        result = forward(engine, batch, wishes)
+        calls.append((began, time.time(), 0 if batch.is_prefill else batch.size))
         return result
 
     def noted(scheduler, step, answer=Scheduler._process_last_data):
@@ -126,10 +128,12 @@ def main(model, out, launched):
     serve(llm, 4, (100, 200), (8, 8))
     row |= {name: serve(llm, *shape) for name, shape in TRAFFIC.items()}
     row["served by"] = time.time() - float(launched)
-    row["launching"] = [ended - began for began, ended in calls]
+    row["launching"] = [ended - began for began, ended, _ in calls]
     # A step is queued while the one before runs, so it lasts from that one's tokens to its own.
-    ready = [max(began, last) for (began, _), last in zip(calls, [0, *answered], strict=False)]
+    ready = [max(began, last) for (began, *_), last in zip(calls, [0, *answered], strict=False)]
     row["steps"] = [end - start for start, end in zip(ready, answered, strict=True)]
+    sized = [(size, seconds) for (*_, size), seconds in zip(calls, row["steps"], strict=True)]
+    row["decoding"] = [median(x for size, x in sized if size == batch) for batch in BATCHES]
     row["logits"] = logits(llm, 1) + logits(llm, 16)
     if fib_apply := sys.modules.get("fib_apply"):
         fib_apply.wait_for_builds()
