@@ -7,7 +7,7 @@ from statistics import geometric_mean, median
 
 from fib_apply.adapters.hosts import optional_hosts
 from fib_apply.log import printable
-from fib_apply.selftest.results import REFERENCE, STAGES, Result
+from fib_apply.selftest.results import ABSENT, REFERENCE, STAGES, Result
 
 WIDTH, MOST_FAILURES, MOST_REASONS = 100, 2, 3
 _PREFIX = re.compile(r"^(not measured|measured against [^:]*|\{.*?\} skipped): ")
@@ -36,7 +36,9 @@ def _lines(facts: Mapping[str, str], results: Sequence[Result], scope: str) -> I
     versions = [x for x in facts if x not in ("gpu", "model", *optional_hosts())]
     yield f"{facts['gpu']} ({facts['model']})"
     yield ", ".join(f"{name} {facts[name]}" for name in versions)
-    yield ", ".join(f"{name} {facts[name]}" for name in optional_hosts())
+    absent = [name for name in optional_hosts() if facts[name] == ABSENT]
+    present = [f"{name} {facts[name]}" for name in optional_hosts() if name not in absent]
+    yield "; ".join(present + [f"{', '.join(absent)} {ABSENT}"] * bool(absent))
     yield " " * 38 + "".join(f"{each:>13}" for each in COLUMNS.values())
     for stage, heading in zip(STAGES, HEADINGS, strict=True):
         counts: Counter[str] = Counter(
