@@ -158,8 +158,3 @@ class _Compilers(SpawnContext):
 def pool(most: int = 16) -> ProcessPoolExecutor:
     """Processes in which kernels are compiled, even if this one interprets them."""
     return ProcessPoolExecutor(min(len(os.sched_getaffinity(0)), most), _Compilers())
-
-
-def fill_cache(target: Any, recipe: Recipe) -> None:
-    compile_for(target, recipe)
-    mark(target, recipe.key)
