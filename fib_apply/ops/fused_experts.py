@@ -140,28 +140,39 @@ class FusedExperts(ExpertLayer):
     def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
         return {"topk_ids": super().index_tensors(case)["topk_ids"].int()}
 
-    def mismatches(self, name: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        """In fp8, an activation on the edge of a step may fall either way, which moves a whole row.
+    def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
+        if not self.fp8_dtype:
+            return super().tolerance(name, expected)
+        # Hosts round to 16 bits in different places, so some activations fall to the other side in
+        # fp8. One such step, of the largest of them, moves a result by eps of about itself.
+        typical = expected.square().mean(-1, keepdim=True).sqrt()
+        return FP8_STEP * (expected.abs() + typical)
 
-        So an error beyond 16 bits' rounding must be spread as evenly as that, and small in all.
+    def mismatches(self, name: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        """Such a step in fp8 moves a whole row.
+
+        So an error beyond 16 bits' rounding must also be spread as evenly, and be small in all.
         """
         wrong = super().mismatches(name, got, expected)
-        if not (self.fp8_dtype and wrong.any()):
+        if not self.fp8_dtype:
             return wrong
         error = (got.float() - expected.float()).reshape(-1, BLOCK_SIZE)
         even = error.abs() <= 7 * error.square().mean(-1, keepdim=True).sqrt()
         # Hosts that round gate and up to 16 bits are 1.6% off the reference, from that cause alone.
         noise, activations = _noise(got, expected), len(got) * self.intermediate_size
         small = noise.square().mean().sqrt() <= FP8_STEP / 6 + activations**-0.5
-        wrong &= ~(even.view_as(wrong) & (noise <= self._most_noise) & small)
+        unexplained = ~(even.view_as(wrong) & (noise <= self._most_noise) & small)
+        in_16_bits = dataclasses.replace(self, fp8_dtype="")
+        wrong |= unexplained & in_16_bits.mismatches(name, got, expected)
         return wrong
 
     def disagrees(self, name: str, got: torch.Tensor, expected: torch.Tensor) -> bool:
         """A model's weights may have outliers, which spread an error unevenly."""
         if not self.fp8_dtype:
             return super().disagrees(name, got, expected)
-        known = (x.masked_fill(expected.isnan(), 0) for x in (got, expected))
-        return not (_noise(*known) <= self._most_noise).all()
+        known = [x.masked_fill(expected.isnan(), 0) for x in (got, expected)]
+        too_far = super().mismatches(name, *known).any()
+        return bool(too_far or not (_noise(*known) <= self._most_noise).all())
 
     @property
     def _most_noise(self) -> float:

@@ -142,3 +142,14 @@ def test_in_fp8_an_error_of_less_than_a_step_is_noticed(fault):
         function, arguments = op._reference()
         got = function(**inputs, **arguments | {"rounding": None})
     assert op.mismatches("output", got, expected).any()
+
+
+def test_in_fp8_no_element_may_be_off_by_more_than_a_step():
+    """Even if the rest of its row is off just enough to make that look evenly spread."""
+    op, _, expected = in_fp8(32)
+    got, typical = expected.float(), expected[3].float().square().mean().sqrt()
+    at = expected[3].abs().argmin()
+    got[3] += 0.03 * typical
+    got[3, at] += 0.13 * typical
+    assert op.mismatches("output", got, expected).nonzero().tolist() == [[3, at]]
+    assert op.disagrees("output", got, expected)
