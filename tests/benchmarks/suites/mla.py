@@ -36,7 +36,7 @@ def mla(_: Path) -> Iterator[Shape]:
 
 def mla_others(_: Path) -> Iterator[Shape]:
     """Nothing is shipped for these."""
-    for heads, page_size in ((16, 64), (32, 1)):
+    for heads, page_size in ((16, 64), (32, 1), (128, 64)):
         op = MlaDecode("bfloat16", heads, page_size)
         yield from decodes(op.name, op, "1x512 16x1024 1x131072 1x32768+63x128", "fa3")
 
