@@ -38,6 +38,7 @@ from fib_apply.ops.sizes import Case, Size, power_above
 MOST_ROWS = 65535  # a grid's second axis
 WIDE_P = 0.8  # from here up, fewer than 3 rows in a million see all eight proposals miss
 _NO_GENERATOR = object()
+_signature_of = functools.cache(inspect.signature)  # which each new batch size would pay for
 
 
 class _Stock(threading.local):
@@ -189,7 +190,7 @@ class Sampler(Adapter):
         """flashinfer's own function, whose default generator and order differ by release."""
         installed = stock_module().get_seed_and_offset
         increment = call.size.rows * (self.increment or _op(call).vocab_size)
-        if "device" not in inspect.signature(installed).parameters:
+        if "device" not in _signature_of(installed).parameters:
             return functools.partial(installed, increment)
         device = torch.device("cuda", call.device) if call.device >= 0 else torch.device("cpu")
         return lambda generator: installed(increment, generator, device)

@@ -1,9 +1,10 @@
 """Chooses a solution for each call from a dataset's evidence and the shipped evidence."""
 
+import bisect
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -38,6 +39,23 @@ class Lineup(NamedTuple):
     barred: Verdicts  # the rest, which may serve at no size
 
 
+class _Fastest:
+    """Remembers a lineup's choices, which are the same for all rows between two measured sizes."""
+
+    def __init__(self, sweeps: Sequence[Sweep], margin: float) -> None:
+        self._sweeps, self._margin = sweeps, margin
+        self._rows = sorted({n for sweep in sweeps for _, curve in sweep for n, _ in curve.points})
+        self._chosen: dict[Hashable, Choice] = {}
+
+    def at(self, size: Size) -> Choice:
+        place = bisect.bisect_left(self._rows, size.rows), bisect.bisect(self._rows, size.rows)
+        key = place, size[1:], frozenset(switched_off)
+        if key not in self._chosen:
+            verdicts = weigh_modes(self._sweeps, size, self._margin)
+            self._chosen[key] = Choice(*map(ranges.fastest, verdicts))
+        return self._chosen[key]
+
+
 class Table:
     """Reads an op's evidence once for each GPU model, on first need."""
 
@@ -58,6 +76,9 @@ class Table:
         self.failures, self._failed = failures or Failures(self._own.root), len(failed_here)
         self._findings = functools.lru_cache(MOST_LINEUPS)(self._read_findings)
         self.lineup = functools.lru_cache(MOST_LINEUPS)(self._line_up)
+        self._fastest = functools.lru_cache(MOST_LINEUPS)(
+            lambda *which: _Fastest(self.lineup(*which).sweeps, margin)
+        )
         self._solution = functools.cache(
             lambda name: None if is_shipped(name) else self._own.solution(name)
         )
@@ -70,7 +91,8 @@ class Table:
         return Table(self._own, self.margin, self._configs, self._readers[-1], self.failures)
 
     def choose(self, call: Call) -> Choice:
-        config, gpu = self._configs.get(call.op.name), hardware.identify(call.device)
+        name, gpu = call.op.name, hardware.identify(call.device)
+        config = self._configs.get(name)
         if config is None:
             return Choice()
         if withheld(call.op):
@@ -83,6 +105,7 @@ class Table:
         if self._failed != len(failed_here):
             self._failed = len(failed_here)
             self.lineup.cache_clear()
+            self._fastest.cache_clear()
         sweeps, winners, barred = self.lineup(gpu.model, call.op, form)
         for each in barred:
             if barred[each] == ranges.DIFFERED:
@@ -92,10 +115,10 @@ class Table:
         unexplained = len(self._missed) < MOST_MISSED and (call.op, form) not in self._missed
         if not sweeps and unexplained and not self._autotunes:
             self._missed.add((call.op, form))
-            absence.warn(self._readers, gpu, call.op.name, call.op.constants, form)
+            absence.warn(self._readers, gpu, name, call.op.constants, form)
         if sweeps and not self._autotunes and self._unmounted:
             warn_once(f"{self._unmounted}, so only the shipped evidence counts, and no ban does.")
-        choice = Choice(*map(ranges.fastest, weigh_modes(sweeps, call.size, self.margin)))
+        choice = self._fastest(gpu.model, call.op, form).at(call.size)
         if config.on_miss_policy == "use_def_best":
             eager, captured = (
                 chosen or _beyond_evidence(sweeps, winners, call.size, mode)
@@ -103,7 +126,7 @@ class Table:
             )
             choice = Choice(eager, captured)
         names = (each.name if each else baseline_of(form) for each in choice)
-        logger.debug("fib_apply: %s at %s: %s, or %s if captured", call.op.name, call.size, *names)
+        logger.debug("fib_apply: %s at %s: %s, or %s if captured", name, call.size, *names)
         return choice
 
     def lacks(self, call: Call) -> bool:

@@ -1,5 +1,6 @@
 """Launches a Triton kernel without `kernel[grid]`'s 10 µs or more of argument binding."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -24,6 +25,7 @@ TRITON_OPTIONS = (
 )
 # Triton unloads a binary that nothing refers to, whatever launchers and graphs hold its handle.
 _loaded: set[Any] = set()
+_binaries: dict[Hashable, Any] = {}  # by `_specialisation`, which is far quicker than Triton's own
 _makers: dict[Hashable, Callable[..., Launcher] | None] = {}
 
 
@@ -70,17 +72,41 @@ def bind(launches: Sequence[Launch], before_load: BeforeLoad = lambda _: None) -
     if not isinstance(launches[0].kernel, triton.runtime.JITFunction):
         return _ordinary(launches)  # interpreted
     _require_aligned(examples[: launches[0].specialised])
-    before_load(launches)
+    kinds = _to_load(launches, examples, before_load)
     with torch.cuda.device(device):  # a negative index leaves the current device alone
         if on_amd():
             launch = _for_each_storage_size(launches, before_load)
         else:
-            launch = _direct(launches, examples)
+            launch = _direct(launches, examples, kinds)
     return _on_device(launch, device) if torch.cuda.device_count() > 1 else launch
 
 
-def _direct(launches: Sequence[Launch], examples: Sequence[torch.Tensor]) -> Launcher:
-    binaries = tuple(_load(step, examples) for step in launches)
+def _to_load(
+    launches: Sequence[Launch], examples: Sequence[torch.Tensor], before_load: BeforeLoad
+) -> list[Hashable]:
+    """The launches' keys in `_binaries`. `before_load` hears of them unless all are there."""
+    tensors = [(t.dtype, t.untyped_storage().nbytes() <= BUFFER_LIMIT) for t in examples]
+    kinds = [_specialisation(step, (examples[0].get_device(), *tensors)) for step in launches]
+    if not all(map(_binaries.__contains__, kinds)):
+        before_load([replace(step, tensors=examples) for step in launches])
+    return kinds
+
+
+def _specialisation(step: Launch, tensors: Hashable) -> Hashable:
+    """All that picks a binary: tensors are aligned or exempt, and of integers only the width."""
+    widths = [
+        (-(2**31) <= x < 2**31, x < 2**63) if type(x) is int else type(x) for x in step.scalars
+    ]
+    return step.kernel.fn, tensors, repr((step.keywords, widths))
+
+
+def _direct(
+    launches: Sequence[Launch], examples: Sequence[torch.Tensor], kinds: Sequence[Hashable]
+) -> Launcher:
+    for step, kind in zip(launches, kinds, strict=True):
+        if kind not in _binaries:
+            _binaries[kind] = _load(step, examples)
+    binaries = tuple(map(_binaries.get, kinds))
     addresses = [*map(id, examples)]
     key = binaries, tuple(map(addresses.index, addresses)), launches[0].varying
     if key not in _makers:
@@ -208,8 +234,7 @@ def _for_each_storage_size(launches: Sequence[Launch], before_load: BeforeLoad) 
             if hardware.capturing(tensors[0].get_device()):
                 raise Declined("first seen under graph capture")
             _require_aligned(tensors[:specialised])
-            before_load([replace(launch, tensors=tensors) for launch in launches])
-            variants[small] = _direct(launches, tensors)
+            variants[small] = _direct(launches, tensors, _to_load(launches, tensors, before_load))
         return variants[small]
 
     variant(examples)
@@ -240,7 +265,12 @@ def _on_device(launch: Launcher, device: int) -> Launcher:
 
 
 def on_amd() -> bool:
-    return bool(triton.runtime.driver.active.get_current_target().backend == "hip")
+    return _is_hip(triton.runtime.driver.active)
+
+
+@functools.cache
+def _is_hip(driver: Any) -> bool:
+    return bool(driver.get_current_target().backend == "hip")
 
 
 def _require_aligned(tensors: Sequence[torch.Tensor]) -> None:

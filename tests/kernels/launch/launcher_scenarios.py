@@ -50,6 +50,7 @@ def _bind(kind):
     launches = _launches(kind)
     for launch in launches:
         launch.kernel.device_caches.clear()  # so that it is loaded anew
+    launcher._binaries.clear()
     return launcher.bind(launches), launches
 
 
@@ -88,20 +89,22 @@ def other_tensors(kind, sizes):
     return outcomes
 
 
-def other_sizes(kind):
-    """Bind with other grids and scalars, then call each. Also gives how often code was written."""
+def other_sizes(kind, steps):
+    """Bind with other grids and scalars, then call each. Also counts what the binding redid."""
     launches = _bind(kind)[1]
     sizes = [
         [
-            dataclasses.replace(x, grid=(n, 2, 1), scalars=[each + n for each in x.scalars])
+            dataclasses.replace(x, grid=(n, 2, 1), scalars=[each + step for each in x.scalars])
             for x in launches
         ]
-        for n in (3, 4)
+        for n, step in enumerate(steps, 3)
     ]
-    with mock.patch.object(launcher, "_maker", wraps=launcher._maker) as writing:
-        bound = [*map(launcher.bind, sizes)]
+    asking = mock.Mock()
+    with spy(launcher, "_maker") as writing, spy(JITFunction, "run") as looking_up:
+        bound = [launcher.bind(each, asking) for each in sizes]
     pairs = zip(bound, sizes, strict=True)
-    return [_call(each, own, own[0].tensors) for each, own in pairs], writing.call_count
+    redone = sum(each.call_count for each in (asking, writing, looking_up))
+    return [_call(each, own, own[0].tensors) for each, own in pairs], redone
 
 
 def supplied_scalars(kind, scalars):

@@ -63,12 +63,18 @@ def test_a_known_triton_is_launched_directly_and_loads_nothing_more(observe, kin
 
 
 def test_another_size_shares_the_code_and_keeps_its_own_grid_and_scalars(observe):
-    outcomes, written = observe(scenarios.other_sizes, TWO_LAUNCHES)
+    outcomes, redone = observe(scenarios.other_sizes, TWO_LAUNCHES, (3, 4))
     for outcome in outcomes:
         assert_as_ordinary(outcome)
         assert not outcome.went_through_python_half
     assert [each.bound[1].grid for each in outcomes] == [(3, 2, 1), (4, 2, 1)]
-    assert written == 0
+    assert redone == 0
+
+
+def test_an_integer_past_32_bits_gets_a_binary_of_its_own(observe):
+    (outcome,), redone = observe(scenarios.other_sizes, "rmsnorm", (2**31,))
+    assert_as_ordinary(outcome)
+    assert redone
 
 
 @pytest.mark.parametrize("kind", ONE_KIND_A_KERNEL)
