@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fib_apply import hardware, torch_internals, usage
+from fib_apply import hardware, settings, torch_internals, usage
 from fib_apply.adapters.base import Adapter, Call, Observer
 from fib_apply.admission import EVER_NEW, Admission
 from fib_apply.candidates.candidate import Choice
@@ -50,7 +50,7 @@ class Site:
         self._declines: Counter[str] = Counter()
         self._admission = Admission(self._calls)
         self._ever_new = Route(adapter, EVER_NEW, Choice(), None)
-        self._has_drawn = False
+        self._draws = self._has_drawn = False
         self.wrapper = self._wrap()
         self.compiled = original
         if self.serving:
@@ -62,6 +62,8 @@ class Site:
         self.idle = not (choose or record)
         self._safeguards = getattr(choose, "safeguards", None)
         self._admission, self._retired_calls = Admission(self._calls), 0
+        # A draw is never put off, or a seed's tokens would depend on the calls before it.
+        self._draws = self.adapter.op_class.draws and settings.toggle(settings.SAMPLING)
         if self._safeguards:
             self._safeguards.builder.start_up(self.adapter)
         if self.idle:
@@ -175,7 +177,7 @@ class Site:
     def _open(
         self, key: Hashable, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Route:
-        if not (self.record or self._admission.admits(key)):
+        if not (self.record or self._draws or self._admission.admits(key)):
             return self._ever_new
         usage.note_call()
         if len(self.routes) >= MOST_ROUTES:

@@ -95,6 +95,15 @@ def test_a_seed_decides_the_tokens_and_each_call_takes_its_own_threshold(flashin
     assert greedy.tolist() == x.argmax(-1).tolist()
 
 
+def test_no_number_of_batch_sizes_sends_a_draw_back_to_stock(flashinfer, monkeypatch):
+    monkeypatch.setenv("FIB_APPLY_SAMPLING", "1")
+    monkeypatch.setattr("fib_apply.admission.WINDOW", 2)
+    with substituting() as tally:
+        for rows in range(1, ROWS + 1):
+            flashinfer.sampling_from_probs(probs()[:rows])
+    assert (tally.hits, tally.declined) == (ROWS, {})
+
+
 def test_the_default_generator_is_the_one_that_stock_uses(flashinfer):
     def next_numbers():
         torch.manual_seed(1)
