@@ -50,7 +50,7 @@ def run(model, side, folder):
 
 def table(rows):
     stock = [row for row in rows if row["side"] == "stock"] or rows[:1]
-    usual = {name: statistics.mean(row[name] for row in stock) for name in engine_run.TRAFFIC}
+    usual = {name: statistics.mean(row[name] for row in stock) for name in engine_run.PHASES}
     usual_steps = [*map(statistics.mean, zip(*(row["steps"] for row in stock), strict=True))]
     facts = [f"A step of {batch}" for batch in engine_run.BATCHES]
     facts += ["Start", "Slowest step", "Most added to a step", "Longest launch", "Logits differ by"]

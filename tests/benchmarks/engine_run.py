@@ -41,8 +41,9 @@ TRAFFIC = {
     "one user": (1, (512, 512), (256, 256)),
     "16 users": (16, (100, 1024), (256, 256)),
     "offline": (256, (100, 1024), (100, 300)),
-    "one user again": (1, (512, 512), (256, 256)),
 }
+AGAIN = ("one user", "offline")  # with the same lengths, when no size is new
+PHASES = [*TRAFFIC, *(f"{name} again" for name in AGAIN)]
 BATCHES = (1, 16, 256)  # whose usual decode step is reported
 
 
@@ -86,13 +87,13 @@ def start(model, folder, calls, answered):
     return LLM(folder, attention_backend="fi", use_pynccl=True, **limits)
 
 
-def serve(llm, count, prompt, answer, temperature=0.6):
+def serve(llm, count, prompt, answer, temperature=0.6, least_token=0):
     """Tokens a second."""
     import torch
     from minisgl.core import SamplingParams
 
     lengths = [random.randint(*prompt) for _ in range(count)]
-    prompts = [[random.randint(0, 10000) for _ in range(length)] for length in lengths]
+    prompts = [[least_token + random.randint(0, 10000) for _ in range(n)] for n in lengths]
     wishes = [
         SamplingParams(temperature=temperature, ignore_eos=True, max_tokens=random.randint(*answer))
         for _ in prompts
@@ -126,7 +127,13 @@ def main(model, out, launched):
     random.seed(0)
     serve(llm, 8, (20, 600), (16, 16), temperature=0)
     serve(llm, 4, (100, 200), (8, 8))
-    row |= {name: serve(llm, *shape) for name, shape in TRAFFIC.items()}
+    states = {}
+    for name, shape in TRAFFIC.items():
+        states[name] = random.getstate()
+        row[name] = serve(llm, *shape)
+    for name in AGAIN:  # in other tokens, which the prefix cache lacks
+        random.setstate(states[name])
+        row[f"{name} again"] = serve(llm, *TRAFFIC[name], least_token=10001)
     row["served by"] = time.time() - float(launched)
     row["launching"] = [ended - began for began, ended, _ in calls]
     # A step is queued while the one before runs, so it lasts from that one's tokens to its own.
