@@ -50,15 +50,14 @@ def steps(starts: list[int]) -> list[int]:
 
 
 def paged_lengths(
-    starts: list[int], filled: list[int], page_size: int, seq_lens: Tensor | None
+    starts: list[int], filled: list[int], page_size: int, seq_lens: list[int] | None
 ) -> list[int]:
     """Each request's tokens, from a page table's `indptr` and `last_page_len`."""
     lengths = pages = steps(starts)
     if page_size > 1 or filled != [1] * len(pages):
         lengths = [n and (n - 1) * page_size + last for n, last in zip(pages, filled, strict=False)]
         require(page_size > 1 or lengths == pages, "a last page is empty")  # no definition has it
-    if seq_lens is not None:
-        require(seq_lens.tolist() == lengths, "seq_lens differs from the page table")
+    require(seq_lens in (None, lengths), "seq_lens differs from the page table")
     return lengths
 
 

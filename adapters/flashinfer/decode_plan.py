@@ -12,7 +12,6 @@ from fib_apply.adapters.base import require, require_like
 from fib_apply.adapters.flashinfer import schedules, sink_wrappers
 from fib_apply.adapters.flashinfer.attention import op_fields, paged_lengths, require_stock
 from fib_apply.adapters.flashinfer.plans import Plan, Plans, Replays, kind_of
-from fib_apply.errors import Declined
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size, power_above
 
@@ -29,12 +28,15 @@ PLANS = Plans(
 _op_of = functools.lru_cache(maxsize=1024)(GqaDecode)  # every step plans the same few
 
 
-def replanned_unseen(wrapper: Any) -> Plan:
-    """A planner of the application's own has run. The lengths are then known on the device."""
-    try:
-        return _note(wrapper, PLANS.previous(wrapper).op, None)
-    except Declined as reason:
-        return PLANS.store(wrapper, str(reason))
+def caught_up(wrapper: Any) -> Plan:
+    """For a run whose plan is still unread, or was made by a planner of the application's own.
+
+    After the latter, the lengths are known only on the device.
+    """
+    plan: Plan | None = wrapper.__dict__.get("_fib_apply_plan")
+    if plan and plan.unread and plan.is_current(wrapper):
+        return PLANS.read(wrapper, plan.unread)
+    return PLANS.read(wrapper, lambda _: _note(wrapper, PLANS.previous(wrapper).op, None))
 
 
 def _planned(
@@ -52,18 +54,24 @@ def _planned(
     seq_lens: Tensor | None = None,
 ) -> Replays:
     backend = _backend(self)  # first, as other kinds of wrapper lack the attributes below
-    dtypes = (self._cached_q_data_type, self._cached_kv_data_type)
-    output = getattr(self, "_cached_o_data_type", dtypes[0])
-    require(output == dtypes[0], "q and the output differ in dtype")
-    options = (pos_encoding_mode, window_left, logits_soft_cap)
-    fields = op_fields(head_dim, (num_qo_heads, num_kv_heads), dtypes, *options)
-    op = _op_of(**fields, page_size=int(page_size), layout=self._kv_layout)
-    op = sink_wrappers.planned(self, op)
-    require(backend != "fa3" or not (op.alibi or op.kv_dtype), "fa3 has no ALiBi or mixed dtypes")
-    # flashinfer has just read these two on the host, so the device has nothing left to wait for.
+    # flashinfer has just read these on the host, so the device has nothing left to wait for.
     starts, filled = indptr.tolist(), last_page_len.tolist()
-    paged_lengths(starts, filled, page_size, seq_lens)  # for its checks
-    return _note(self, op, starts, filled).replays()
+    lengths = None if seq_lens is None else seq_lens.tolist()
+
+    def read(wrapper: Any) -> Plan:
+        dtypes = (wrapper._cached_q_data_type, wrapper._cached_kv_data_type)
+        output = getattr(wrapper, "_cached_o_data_type", dtypes[0])
+        require(output == dtypes[0], "q and the output differ in dtype")
+        options = (pos_encoding_mode, window_left, logits_soft_cap)
+        fields = op_fields(head_dim, (num_qo_heads, num_kv_heads), dtypes, *options)
+        op = _op_of(**fields, page_size=int(page_size), layout=wrapper._kv_layout)
+        op = sink_wrappers.planned(wrapper, op)
+        plain = not (op.alibi or op.kv_dtype)
+        require(backend != "fa3" or plain, "fa3 has no ALiBi or mixed dtypes")
+        paged_lengths(starts, filled, page_size, lengths)  # for its checks
+        return _note(wrapper, op, starts, filled)
+
+    return PLANS.store_lazily(self, read)
 
 
 def _planned_fast(
@@ -85,12 +93,13 @@ def _planned_fast(
     asked = (num_qo_heads, num_kv_heads, head_dim, page_size, window_left >= 0)
     built = (op.num_qo_heads, op.num_kv_heads, op.head_dim, op.page_size, op.window_left >= 0)
     require(asked == built, "the fast plan differs from the full plan before it")
-    if window_left != op.window_left:
+    if not (same_op := window_left == op.window_left):
         op = replace(op, window_left=int(window_left))
     on_host = indptr if global_override_indptr_cpu is None else global_override_indptr_cpu
     rows = last_page_len.numel()
     filled = [1] * rows if page_size == 1 else None  # as it takes for granted
-    return _note(self, op, on_host[: rows + 1].tolist(), filled).replays()
+    read = functools.partial(_note, op=op, starts=on_host[: rows + 1].tolist(), filled=filled)
+    return PLANS.store_lazily(self, read, same_op)
 
 
 def _note(

@@ -85,11 +85,11 @@ class BatchDecode(PlannedAdapter):
     ) -> Reading:
         try:
             plan = self._fib_apply_plan
-            current = plan.is_current(self)
+            current = plan.is_current(self) and not plan.unread
         except AttributeError:
             current = False
         if not current:
-            plan = decode_plan.replanned_unseen(self)
+            plan = decode_plan.caught_up(self)
         if plan.schedule:
             plan.schedule.check(self)
         tensors: Tensors

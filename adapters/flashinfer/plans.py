@@ -20,6 +20,7 @@ from fib_apply.errors import Declined
 from fib_apply.ops.sizes import Size, power_above
 
 NEVER_PLANNED = "the wrapper was not planned while fib_apply was on"
+UNREAD = "the plan has not been read"
 Outline = tuple[dict[str, Any], dict[str, int]]  # a layout, and the axes that lengths do not tell
 Replays = list[tuple[Any, "Plan"]]  # the keys of runs that a graph will replay, with their plan
 
@@ -91,9 +92,13 @@ class Plan:
     batch: int = 0  # prefill's requests
     rows: int = 0  # and all their queries
     least_cache: int = 0  # in pages, where flashinfer checks it
+    unread: "Reader | None" = None  # if this only stands in for the plan
 
     def replays(self) -> Replays:
         return [((self.kind, *run), self) for run in self.scratch.runs]
+
+
+Reader = Callable[[Any], Plan]  # given the wrapper, stores its plan
 
 
 class Plans:
@@ -117,6 +122,21 @@ class Plans:
         wrapper._fib_apply_plan = plan
         return plan
 
+    def store_lazily(self, wrapper: Any, read: Reader, same_op: bool = False) -> Replays:
+        """A replayed graph is planned in every step and never run, so that is left to a run."""
+        last: Plan | None = wrapper.__dict__.get("_fib_apply_plan")
+        in_graph = last and (last.unread or (isinstance(last.kind, Kind) and last.kind.graph))
+        if not (last and in_graph) or last.schedule or last.scratch.runs:
+            return read(wrapper).replays()
+        self.store(wrapper, last.kind if same_op else UNREAD).unread = read
+        return []
+
+    def read(self, wrapper: Any, read: Reader) -> Plan:
+        try:
+            return read(wrapper)
+        except Declined as reason:
+            return self.store(wrapper, str(reason))
+
     def refuse(self, wrapper: Any, reason: str) -> None:
         self.store(wrapper, reason)
 
@@ -129,6 +149,8 @@ class Plans:
         plan: Plan | None = getattr(wrapper, "_fib_apply_plan", None)
         if plan is None or plan.era is not self._era:
             raise Declined(NEVER_PLANNED)
+        if plan.unread and plan.kind is UNREAD:
+            plan = self.read(wrapper, plan.unread)
         return accepted(plan.kind)
 
 

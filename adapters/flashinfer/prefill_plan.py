@@ -83,7 +83,8 @@ def _planned_paged(
     require(dims[0] == dims[1], "paged keys and values differ in size")
     op = sink_wrappers.planned(self, PagedPrefill(**fields, page_size=int(page_size)))
     starts, filled = paged_kv_indptr.tolist(), paged_kv_last_page_len.tolist()
-    lengths = paged_lengths(starts, filled, page_size, seq_lens)
+    stated = None if seq_lens is None else seq_lens.tolist()
+    lengths = paged_lengths(starts, filled, page_size, stated)
     indptr, indices = self._paged_kv_indptr_buf, self._paged_kv_indices_buf
     room = indices.numel() * op.page_size
     require(0 < room < 2**30, "the page table is empty or too long")

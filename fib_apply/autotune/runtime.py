@@ -32,6 +32,7 @@ class AutotuneRuntime(TracingRuntime):
     def __init__(self, applying: ApplyRuntime) -> None:
         super().__init__()
         self._applying, self._traces_all = applying, settings.toggle(settings.TRACING)
+        self.counts_replays = self._traces_all  # which costs each step, and decides nothing here
         self._measurers: dict[int, Measurer] = {}  # by process
         self._hosts: set[str] = set()  # whose calls from earlier starts have been looked at
         self._sizes: set[Hashable] = set()  # that have been traced, roughly

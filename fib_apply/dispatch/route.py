@@ -54,9 +54,7 @@ class Route:
         self.call = None if isinstance(call, str) else call
         self.refusal = call if isinstance(call, str) else ""
         self.record = record  # until the workload has been taken
-        self.remembering = bool(
-            record and self.call and (self.call.size.capacity or fusion.follows(adapter, self.call))
-        )
+        self.remembering = bool(record and self.call and _remembers(record, adapter, self.call))
         self.live = bool(record or any(choice))  # if not, counting a call is all there is to do
         self.variants: list[Variant] = []
         self.trials: list[_Trial] = []  # variants whose solutions are not yet built and checked
@@ -215,6 +213,13 @@ class _Trial(Probation):
         root = self._safeguards.save_workload(suspect, values[0], values[1:])
         failures.add(candidate, failures.baseline(call.form), call.op.name, fault, root)
         active.refresh()
+
+
+def _remembers(record: Record, adapter: Adapter, call: Call) -> bool:
+    """Whether tracing needs more than the first call: to count replays, or to find chains."""
+    if call.size.capacity:
+        return getattr(record, "counts_replays", True)
+    return fusion.follows(adapter, call)
 
 
 def _prepare(

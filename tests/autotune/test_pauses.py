@@ -12,6 +12,7 @@ from fib_apply.autotune import measuring
 from fib_apply.autotune.due import Survey
 from fib_apply.autotune.runtime import AutotuneRuntime
 from fib_apply.autotune.sharing import Claims
+from tests.attention import Problem
 from tests.evidence.measured import KERNEL, Dataset
 from tests.tracing.calls import on_the_cpu_back_end
 
@@ -172,3 +173,13 @@ def test_a_definition_is_measured_by_one_rank_unless_that_one_fails(dataset_path
     with pytest.raises(KeyError), first.claim("c"):
         raise KeyError
     assert not other_gets("a") and other_gets("c")
+
+
+@pytest.mark.parametrize("tracing", ["", "1"])
+def test_only_tracing_has_each_steps_plan_read(start, pauses, monkeypatch, tracing):
+    monkeypatch.setenv("FIB_ENABLE_TRACING", tracing)
+    start()
+    problem = Problem()
+    wrapper = problem.planned(problem.wrapper(graph=True))
+    wrapper.run(problem.q, problem.cache)
+    assert bool(problem.planned(wrapper)._fib_apply_plan.unread) == (not tracing)

@@ -1,10 +1,12 @@
 """What a decode call may ask for, and gets: the same from flashinfer as from our kernel."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
+from fib_apply.adapters.flashinfer import decode_plan
 from tests import attention
 from tests.attention import assert_output, int32
 from tests.substitution import DEVICE, normal, substituting
@@ -155,6 +157,55 @@ def test_a_fast_planner_bound_to_the_instance(all_hit, fast_plan, tensor_cores, 
     for lengths in [(3, 80, 4), (1, 2, 3)]:
         problem.resize(lengths)
         assert_output(problem.planned(wrapper).run(problem.q, problem.cache), problem.exact()[0])
+
+
+def replayed(problem, **options):
+    """A graph-mode wrapper that has run once, and was then only planned."""
+    wrapper = problem.planned(problem.wrapper(graph=True, **options))
+    wrapper.run(problem.q, problem.cache)
+    return problem.planned(problem.planned(wrapper))
+
+
+def test_plans_that_no_run_follows_are_not_read(fast_plan):
+    with substituting() as tally:
+        wrapper = replayed(problem := Problem((50, 9, 30)))
+        fast_plan(wrapper, *problem.arguments)
+        with mock.patch.object(decode_plan, "_note", wraps=decode_plan._note) as reading:
+            for plan in [functools.partial(fast_plan, wrapper)] * 2 + [wrapper.plan] * 2:
+                plan(*problem.arguments, q_data_type=problem.dtype)
+            assert reading.call_count == 0
+            for _ in range(2):
+                assert_output(wrapper.run(problem.q, problem.cache), problem.exact()[0])
+    assert (reading.call_count, tally.hits) == (1, 3)
+
+
+@pytest.mark.parametrize("then", ["nothing", "a fast plan", "an unseen plan"])
+def test_a_plan_that_is_read_late_keeps_its_options(all_hit, fast_plan, then):
+    wrapper = replayed(problem := Problem((50, 9, 30)), use_tensor_cores=True)
+    problem.resize((3, 80, 4))
+    problem.planned(wrapper, window_left=9)
+    if then != "nothing":
+        planner = fast_plan if then == "a fast plan" else fast_plan.__wrapped__
+        planner(wrapper, *problem.arguments, window_left=9)
+    assert_output(wrapper.run(problem.q, problem.cache), problem.exact(window=9)[0])
+
+
+def test_a_plan_that_is_read_late_is_judged_by_the_lengths_that_it_was_given(flashinfer):
+    with substituting() as tally:
+        wrapper = replayed(problem := Problem((50, 9, 30)))
+        problem.planned(wrapper, seq_lens=(lengths := int32((50, 9, 29), "cpu")))
+        lengths[2] = 30
+        wrapper.run(problem.q, problem.cache)
+    assert (tally.hits, tally.declined) == (1, {"seq_lens differs from the page table": 1})
+
+
+def test_an_unread_plan_is_void_after_one_made_while_apply_was_off(flashinfer):
+    with substituting():
+        wrapper = replayed(problem := Problem((50, 9, 30)))
+    problem.planned(wrapper, window_left=9)
+    with substituting() as tally:
+        assert_output(wrapper.run(problem.q, problem.cache), problem.exact(window=9)[0])
+    assert tally.declined == {"the wrapper was not planned while fib_apply was on": 1}
 
 
 @both_back_ends
