@@ -14,7 +14,7 @@ import triton
 
 from fib_apply import builders, ranks
 from fib_apply.errors import Building, Priority
-from fib_apply.kernels.launch import background, compile_server, prebuilt
+from fib_apply.kernels.launch import background, compile_server, launcher, prebuilt
 from fib_apply.kernels.layers import rmsnorm
 from fib_apply.ops.rmsnorm import RMSNorm
 from fib_apply.ops.sizes import Case
@@ -87,9 +87,14 @@ def shipped(width):
     return _attempts(lambda: _bind(width))
 
 
+def _as_a_new_process():
+    background._client = background._Client()
+    launcher._binaries.clear()
+
+
 def after_a_restart(width):
     for _ in range(2):
-        background._client = background._Client()
+        _as_a_new_process()
         background.warm_up()
         futures.wait(background.builds())
     return shipped(width), background._client.server
@@ -100,7 +105,7 @@ def among_ranks(width):
     counts = []
     with mock.patch.dict(os.environ, WORLD_SIZE="2"), mock.patch.object(ranks, "CALLS", 50):
         for _ in range(2):
-            background._client = background._Client()
+            _as_a_new_process()
             for count in itertools.count():
                 with contextlib.suppress(Building):
                     _bind(width)
