@@ -83,6 +83,7 @@ class Observer(NamedTuple):
     observe: Callable[..., Sequence[tuple[Hashable, Any]]]
     ignored: Sequence[str]
     refuse: Callable[[Any, str], None]  # given the first argument, if the others are declined
+    unheeded: Callable[[Any], bool] = lambda _: False  # whether to pass over its calls for now
 
 
 class Adapter(ABC):
@@ -123,6 +124,10 @@ class Adapter(ABC):
         """By position among the tensors, an axis whose size no guard holds. `read` must vouch for
         it, and for the strides ahead of it."""
         return {}
+
+    def rows_apart(self, key: Any) -> tuple[int, Hashable] | None:
+        """A key's rows and the rest of it, if what `with_kernel` returns takes any rows."""
+        return None
 
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:
         """Whether a solution is handed a tensor that is too large to be made contiguous."""

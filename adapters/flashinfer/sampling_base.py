@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -30,7 +30,7 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.flashinfer.host_generator import HostGenerator
-from fib_apply.adapters.layouts import allocator, lay_out, layout_of
+from fib_apply.adapters.layouts import lay_out, layout_of, rows_allocator
 from fib_apply.errors import Declined
 from fib_apply.ops.sampling import JOINT, SMALL_K, SUFFIXES, TOP_K_FIRST, USUAL, Filter, Sampling
 from fib_apply.ops.sizes import Case, Size, power_above
@@ -64,8 +64,15 @@ def reading(
         tenths = p * 10 // 1 if 0 < p < WIDE_P else None
     elif p is not None and isinstance(p, Tensor):
         tensors, p_type, p = (*tensors, p), Tensor, 1.0
+    _require_one_for_each_row(*tensors)
     key: Any = (x.shape, x.dtype, x.get_device(), k_key, type(k), p_type, tenths, order)
     return key, (-1 if k is None else k, 1.0 if p is None else p, generator), tensors
+
+
+def _require_one_for_each_row(x: Tensor, *thresholds: Tensor) -> None:
+    for each in thresholds:
+        if each.shape != x.shape[:1]:
+            raise Declined("a threshold has an unexpected shape")
 
 
 def release() -> tuple[int, ...]:
@@ -120,6 +127,16 @@ class Sampler(Adapter):
         )
         return Call(op, Form(self.name, tuple(flags), ""), Size(shape[0]), device)
 
+    def rows_apart(self, key: Any) -> tuple[int, Hashable] | None:
+        """A server's batch changes with most steps. One row alone may have any stride."""
+        shape = key[0]
+        if len(shape) != 2 or not 1 < shape[0] <= MOST_ROWS:
+            return None
+        return shape[0], (shape[1], key[1:])
+
+    def free_axes(self, call: Call) -> Mapping[int, int]:
+        return dict.fromkeys(range(1 + len(_op(call).per_row.split())), 0)
+
     def check(self, call: Call, tensors: Tensors) -> None:
         x, *thresholds = tensors
         require(x.is_contiguous(), "the input is not contiguous")
@@ -137,16 +154,21 @@ class Sampler(Adapter):
             if isinstance(op, Filter)
             else x.new_empty(len(x), dtype=torch.int32)
         )
-        scratch = x.new_empty(scratch_words(op, len(x)), dtype=torch.int32)
+        scratch = x.new_empty(len(x), scratch_words(op, 1), dtype=torch.int32)
         # A threshold that is a scalar leaves a place that any tensor can fill.
         k_at = int("top_k" in op.per_row)
         p_at = len(tensors) - 1
         launch = bind((x, scratch, out, tensors[k_at], tensors[p_at]), (context[0], 1.0, 0, 0))
-        new, new_scratch, scalars = allocator(out), allocator(scratch), self._scalars(call)
+        new, new_scratch = rows_allocator(out), rows_allocator(scratch)
+        scalars = self._scalars(call)
 
         def serve(context: Any, *tensors: Tensor) -> Tensor:
-            out, supply = new(), functools.partial(scalars, *context)
-            launch(tensors[0], new_scratch(), out, tensors[k_at], tensors[p_at], supply=supply)
+            x, ks, ps = tensors[0], tensors[k_at], tensors[p_at]
+            rows = x.size(0)
+            if p_at and not rows == ks.size(0) == ps.size(0):  # a repeated call is not read
+                _require_one_for_each_row(*tensors)
+            out, supply = new(rows), functools.partial(scalars, rows, *context)
+            launch(x, new_scratch(rows), out, ks, ps, supply=supply)
             return out
 
         return serve
@@ -155,7 +177,8 @@ class Sampler(Adapter):
         op, scalars = _op(call), self._scalars(call)
 
         def serve(context: Any, x: Tensor, *per_row: Tensor) -> Tensor:
-            k, p, *state = scalars(*context)
+            _require_one_for_each_row(x, *per_row)
+            k, p, *state = scalars(len(x), *context)
             given = dict(zip(op.per_row.split(), per_row, strict=True))
             if "top_k" in given:
                 given["top_k"] = given["top_k"].int()
@@ -167,33 +190,33 @@ class Sampler(Adapter):
         return serve
 
     def _scalars(self, call: Call) -> Callable[..., tuple[int, float, int, int]]:
-        """From a context: k, p, and the seed and offset, for which the generator advances."""
+        """From rows and a context: k, p, and the seed and offset, by advancing the generator."""
         op = _op(call)
         is_free = op.function == "softmax"
         is_bounded = "min_p" in op.thresholds
         advance = self._advance(call) if op.draws else None
+        increment = self.increment or op.vocab_size
 
-        def scalars(k: int, p: float, generator: Any) -> tuple[int, float, int, int]:
+        def scalars(rows: int, k: int, p: float, generator: Any) -> tuple[int, float, int, int]:
             if not (is_free or (0 <= p <= 1 if is_bounded else p > 0)):
                 raise Declined(f"{op.thresholds[-1]} is out of range")
             if advance is None or generator is _NO_GENERATOR:
                 return k, float(p), 0, 0
             try:
-                seed, offset = advance(generator)
+                seed, offset = advance(rows * increment, generator)
             except Exception:  # so will flashinfer's own call, and that is the error to show
                 raise Declined("the generator gives no seed") from None
             return k, float(p), seed, offset
 
         return scalars
 
-    def _advance(self, call: Call) -> Callable[[Any], tuple[int, int]]:
+    def _advance(self, call: Call) -> Any:
         """flashinfer's own function, whose default generator and order differ by release."""
         installed = stock_module().get_seed_and_offset
-        increment = call.size.rows * (self.increment or _op(call).vocab_size)
         if "device" not in _signature_of(installed).parameters:
-            return functools.partial(installed, increment)
+            return installed
         device = torch.device("cuda", call.device) if call.device >= 0 else torch.device("cpu")
-        return lambda generator: installed(increment, generator, device)
+        return functools.partial(installed, device=device)
 
     def snapshot(self, call: Call, context: Any, tensors: Tensors) -> Snapshot:
         op, (k, p, _) = _op(call), context
@@ -204,7 +227,7 @@ class Sampler(Adapter):
             if name not in per_row
         }
         layout = layout_of(**{op.source: tensors[0]})
-        return Snapshot(layout, {"batch_size": call.size.rows}, scalars, per_row)
+        return Snapshot(layout, {"batch_size": len(tensors[0])}, scalars, per_row)
 
     def inert(self, context: Any) -> Any:
         return (*context[:2], _NO_GENERATOR)

@@ -58,6 +58,9 @@ class ApplyRuntime(Switch):
         """For the adapters."""
         return self._table.choose(call)
 
+    def rows_alike(self, call: Call) -> range:
+        return self._table.rows_alike(call)
+
     def lacks(self, call: Call) -> bool:
         return self._table.lacks(call)
 

@@ -32,7 +32,7 @@ class AutotuneRuntime(TracingRuntime):
     def __init__(self, applying: ApplyRuntime) -> None:
         super().__init__()
         self._applying, self._traces_all = applying, settings.toggle(settings.TRACING)
-        self.counts_replays = self._traces_all  # which costs each step, and decides nothing here
+        self.thorough = self._traces_all  # every size and replay costs a step, and decides nothing
         self._measurers: dict[int, Measurer] = {}  # by process
         self._hosts: set[str] = set()  # whose calls from earlier starts have been looked at
         self._sizes: set[Hashable] = set()  # that have been traced, roughly

@@ -215,10 +215,15 @@ class _Trial(Probation):
         active.refresh()
 
 
+def is_thorough(record: Record | None) -> bool:
+    """Whether it wants to hear of every batch size, and of every replay."""
+    return bool(record) and getattr(record, "thorough", True)
+
+
 def _remembers(record: Record, adapter: Adapter, call: Call) -> bool:
     """Whether tracing needs more than the first call: to count replays, or to find chains."""
     if call.size.capacity:
-        return getattr(record, "counts_replays", True)
+        return is_thorough(record)
     return fusion.follows(adapter, call)
 
 

@@ -18,8 +18,9 @@ from fib_apply.dispatch import active, custom_ops
 from fib_apply.dispatch.binding import binder, parameters_of, with_defaults_of
 from fib_apply.dispatch.fast_path import UNLIKE, FastPath
 from fib_apply.dispatch.probation import FAILED, Due, Probation
-from fib_apply.dispatch.route import MISSED, Record, Route
+from fib_apply.dispatch.route import MISSED, Record, Route, is_thorough
 from fib_apply.dispatch.safeguards import Safeguards
+from fib_apply.dispatch.spans import Spans
 from fib_apply.errors import Declined, DrawFailed, FailedInPlace
 from fib_apply.log import summarise, warn_once
 
@@ -33,18 +34,23 @@ Choose = Callable[[Call], Choice]
 class Site:
     serving = True  # the application's calls, and not a benchmark's
 
-    def __init__(self, adapter: Adapter, original: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        adapter: Adapter,
+        original: Callable[..., Any],
+        fallback: Callable[..., Any] | None = None,
+    ) -> None:
         self.adapter, self.original = adapter, original
+        self._fallback = fallback or adapter.fallback(original)
         self._declared = adapter.declared(original)
         self.read = binder(self._declared, adapter.read, adapter.ignored)
         self.idle = True
         self.choose: Choose | None = None
         self.record: Record | None = None
         self._safeguards: Safeguards | None = None
-        self.routes: dict[Hashable, Route] = {}
-        self.fast_path = FastPath(
-            torch_internals.is_capturing, self.recover, adapter.fallback(original)
-        )
+        self.routes: dict[Hashable, Route] = {}  # several keys may share one
+        self._spans: Spans | None = None
+        self.fast_path = FastPath(torch_internals.is_capturing, self.recover, self._fallback)
         self._choices: dict[Hashable, Choice] = {}  # keys that differ in a scale share one
         self._hits = self._misses = self._retired_calls = 0
         self._declines: Counter[str] = Counter()
@@ -61,6 +67,8 @@ class Site:
         self.choose, self.record = choose, record
         self.idle = not (choose or record)
         self._safeguards = getattr(choose, "safeguards", None)
+        rows_alike = None if is_thorough(record) else getattr(choose, "rows_alike", None)
+        self._spans = rows_alike and Spans(self.adapter, rows_alike)
         self._admission, self._retired_calls = Admission(self._calls), 0
         # A draw is never put off, or a seed's tokens would depend on the calls before it.
         self._draws = self.adapter.op_class.draws and settings.toggle(settings.SAMPLING)
@@ -69,10 +77,13 @@ class Site:
         if self.idle:
             self.adapter.forget()
 
+    def hear_of(self, call: Call) -> None:
+        """Some site has met a new shape."""
+
     def counts(self) -> tuple[int, int, Counter[str]]:
         """Hits, misses, and declined calls by reason."""
         hits, misses, declines = self._hits, self._misses, self._declines.copy()
-        for route in [*self.routes.values(), self._ever_new]:
+        for route in {*self.routes.values(), self._ever_new}:
             declined = Counter({route.refusal: route.calls} if route.refusal else route.declines)
             hits += route.hits
             misses += route.calls - route.hits - declined.total() if self.choose else 0
@@ -81,20 +92,21 @@ class Site:
 
     def retire_routes(self) -> None:
         self._hits, self._misses, self._declines = self.counts()
-        for route in list(self.routes.values()):
+        for route in {*self.routes.values()}:
             route.retired = True
             self._retired_calls += route.calls
         self.routes.clear()
         self._choices.clear()
+        if self._spans:
+            self._spans.clear()
         self._ever_new.calls = 0
         self.fast_path.by_size.clear()
 
     def _calls(self) -> int:
-        return self._retired_calls + sum(route.calls for route in [*self.routes.values()])
+        return self._retired_calls + sum(route.calls for route in {*self.routes.values()})
 
     def _wrap(self) -> Callable[..., Any]:
-        original, find = self.original, self.routes.get
-        fallback = self.adapter.fallback(original)
+        original, fallback, find = self.original, self._fallback, self.routes.get
         read = with_defaults_of(self._declared, self.adapter.read) or self.read
         # Other tracers, such as torch.export's, pass fake tensors, and those are declined.
         is_compiling = torch.compiler.is_dynamo_compiling
@@ -154,10 +166,11 @@ class Site:
     def observing(self, observer: Observer, original: Callable[..., Any]) -> Callable[..., Any]:
         """A wrapper for the function that `observer` listens to."""
         observe = binder(original, observer.observe, observer.ignored)
+        unheeded = observer.unheeded
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.idle or torch.compiler.is_compiling():
+            if self.idle or (args and unheeded(args[0])) or torch.compiler.is_compiling():
                 return original(*args, **kwargs)
             result = original(*args, **kwargs)
             try:
@@ -177,6 +190,9 @@ class Site:
     def _open(
         self, key: Hashable, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Route:
+        shared = self._spans and self._spans.find(key)
+        if shared and len(self.routes) < MOST_ROUTES:
+            return self.routes.setdefault(key, shared)
         if not (self.record or self._draws or self._admission.admits(key)):
             return self._ever_new
         usage.note_call()
@@ -192,8 +208,12 @@ class Site:
             raise Declined(route.refusal or "a tensor was given for a number")
         if self._safeguards and route.call:
             self._safeguards.builder.first_seen(call)
+            for site in active.sites:
+                site.hear_of(call)
             if call.op.draws and any(choice) and not self._has_drawn:
                 self._warm_up_sampler(call, args, kwargs or {})
+        if self._spans:
+            self._spans.add(key, route)
         return self.routes.setdefault(key, route)
 
     def _choice(self, call: Call) -> Choice:
@@ -209,7 +229,7 @@ class Site:
             with contextlib.suppress(Exception):  # the call itself is about to meet it
                 bound = self._bound(args, kwargs)
                 bound.arguments["generator"] = torch.Generator(hardware.torch_device(call.device))
-                self.adapter.fallback(self.original)(*bound.args, **bound.kwargs)
+                self._fallback(*bound.args, **bound.kwargs)
 
     def _check(
         self,
@@ -225,7 +245,7 @@ class Site:
         returned = []
 
         def stock() -> Any:
-            returned.append(adapter.fallback(self.original)(*args, **kwargs))
+            returned.append(self._fallback(*args, **kwargs))
             return None if adapter.returns_scratch else returned[0]
 
         _, outcome = probation.check(

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -54,6 +55,12 @@ class _Fastest:
             verdicts = weigh_modes(self._sweeps, size, self._margin)
             self._chosen[key] = Choice(*map(ranges.fastest, verdicts))
         return self._chosen[key]
+
+    def rows_alike(self, rows: int) -> range:
+        if rows in self._rows:
+            return range(rows, rows + 1)
+        edges, place = [0, *self._rows, sys.maxsize], bisect.bisect(self._rows, rows)
+        return range(edges[place] + 1, edges[place + 1])
 
 
 class Table:
@@ -128,6 +135,14 @@ class Table:
         names = (each.name if each else baseline_of(form) for each in choice)
         logger.debug("fib_apply: %s at %s: %s, or %s if captured", name, call.size, *names)
         return choice
+
+    def rows_alike(self, call: Call) -> range:
+        """The numbers of rows, the call's among them, at which the choice is the same."""
+        if self._configs.get(call.op.name) is None or withheld(call.op):
+            return range(1, sys.maxsize)
+        form = call.form._replace(flags=tuple(call.form.flags))
+        fastest = self._fastest(hardware.identify(call.device).model, call.op, form)
+        return fastest.rows_alike(call.size.rows)
 
     def lacks(self, call: Call) -> bool:
         """Whether measuring might change the choice: no current evidence bears on the call."""

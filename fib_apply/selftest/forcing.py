@@ -31,6 +31,9 @@ class Forced(ApplyRuntime):
     def __call__(self, call: Call) -> Choice:
         return self._choose(call)
 
+    def rows_alike(self, call: Call) -> range:
+        return range(call.size.rows, call.size.rows + 1)
+
 
 def shipped(number: int = 0) -> Choose:
     """Chooses that configuration of this machine's search space, counting round if need be."""

@@ -16,6 +16,7 @@ from fib_apply.hardware import ALIGNMENT, BUFFER_LIMIT
 from fib_apply.kernels.launch.shortcut import Variable, shortcut, source_of
 
 Config = Mapping[str, int]
+Grid = tuple[int, int, int]
 Launcher = Callable[..., None]
 BeforeLoad = Callable[[Sequence["Launch"]], None]
 
@@ -34,7 +35,7 @@ class Launch:
     """One launch. The kernel's parameters are its tensors, then its scalars, then its constants."""
 
     kernel: Any
-    grid: tuple[int, int, int]
+    grid: Grid
     tensors: Sequence[torch.Tensor]
     specialised: int  # how many leading tensors Triton specialises on; the kernel exempts the rest
     scalars: Sequence[float]
@@ -56,6 +57,17 @@ class Launch:
         self.kernel[self.grid](*self.tensors, *self.scalars, **self.keywords)
 
 
+@dataclass(frozen=True, kw_only=True)
+class LaunchByRows(Launch):
+    """Once bound, it takes any rows in its first tensor. All of a group are so, or none."""
+
+    grid_at: Callable[[int], Grid]
+
+
+def _rules(launches: Sequence[Launch]) -> list[Callable[[int], Grid]]:
+    return [step.grid_at for step in launches if isinstance(step, LaunchByRows)]
+
+
 def bind(launches: Sequence[Launch], before_load: BeforeLoad = lambda _: None) -> Launcher:
     """Build and load `launches`, which share their tensors. Returns `launch(*tensors)`.
 
@@ -72,24 +84,12 @@ def bind(launches: Sequence[Launch], before_load: BeforeLoad = lambda _: None) -
     if not isinstance(launches[0].kernel, triton.runtime.JITFunction):
         return _ordinary(launches)  # interpreted
     _require_aligned(examples[: launches[0].specialised])
-    kinds = _to_load(launches, examples, before_load)
     with torch.cuda.device(device):  # a negative index leaves the current device alone
         if on_amd():
             launch = _for_each_storage_size(launches, before_load)
         else:
-            launch = _direct(launches, examples, kinds)
+            launch = _direct(launches, examples, before_load)
     return _on_device(launch, device) if torch.cuda.device_count() > 1 else launch
-
-
-def _to_load(
-    launches: Sequence[Launch], examples: Sequence[torch.Tensor], before_load: BeforeLoad
-) -> list[Hashable]:
-    """The launches' keys in `_binaries`. `before_load` hears of them unless all are there."""
-    tensors = [(t.dtype, t.untyped_storage().nbytes() <= BUFFER_LIMIT) for t in examples]
-    kinds = [_specialisation(step, (examples[0].get_device(), *tensors)) for step in launches]
-    if not all(map(_binaries.__contains__, kinds)):
-        before_load([replace(step, tensors=examples) for step in launches])
-    return kinds
 
 
 def _specialisation(step: Launch, tensors: Hashable) -> Hashable:
@@ -101,8 +101,12 @@ def _specialisation(step: Launch, tensors: Hashable) -> Hashable:
 
 
 def _direct(
-    launches: Sequence[Launch], examples: Sequence[torch.Tensor], kinds: Sequence[Hashable]
+    launches: Sequence[Launch], examples: Sequence[torch.Tensor], before_load: BeforeLoad
 ) -> Launcher:
+    tensors = [(t.dtype, t.untyped_storage().nbytes() <= BUFFER_LIMIT) for t in examples]
+    kinds = [_specialisation(step, (examples[0].get_device(), *tensors)) for step in launches]
+    if not all(map(_binaries.__contains__, kinds)):
+        before_load([replace(step, tensors=examples) for step in launches])
     for step, kind in zip(launches, kinds, strict=True):
         if kind not in _binaries:
             _binaries[kind] = _load(step, examples)
@@ -113,8 +117,10 @@ def _direct(
         _makers[key] = _maker(launches, *key)
     if not (make := _makers[key]):
         return _ordinary(launches)
-    scalars = launches[0].scalars
-    return make(lambda: scalars, *(x for step in launches for x in (*step.grid, *step.scalars)))
+    scalars, rules = launches[0].scalars, _rules(launches)
+    grids = functools.cache(lambda rows: [x for rule in rules for x in rule(rows)])
+    fixed = (x for step in launches for x in (*step.grid, *step.scalars))
+    return make(lambda: scalars, grids, *fixed)
 
 
 def _maker(
@@ -140,17 +146,22 @@ def _maker(
         stream_line(scope),
         *[f"{', '.join(supplied)}, = supply()"] * varying,
     ]
-    parameters = ["usual"]
+    parameters, calls = ["usual", "grids"], []
+    grids: list[Variable] = []
     for step, compiled in zip(launches, binaries, strict=True):
         own = [Variable(f"fixed{len(parameters) + n}") for n in range(3 + len(step.scalars))]
         parameters += own
+        if isinstance(step, LaunchByRows):
+            own[:3] = [Variable(f"grid{len(grids) + n}") for n in range(3)]
+            grids += own[:3]
         named = step.kernel.arg_names[len(twins) + len(step.scalars) :]
         tail = (*(supplied if varying else own[3:]), *(step.constants[name] for name in named))
         examples = dict(zip(map(str, own), (*step.grid, *step.scalars), strict=True))
-        lines.append(line_of(compiled, own[:3], (*pointers, *tail), scope, examples))
-    if not all(lines):
+        calls.append(line_of(compiled, own[:3], (*pointers, *tail), scope, examples))
+    if not all(calls):
         return None
-    body = "\n        ".join(lines)
+    lines += [f"{', '.join(grids)} = grids(tensor0.size(0))"] * bool(grids)
+    body = "\n        ".join(lines + calls)
     exec(f"def make({', '.join(parameters)}):\n    {body}\n    return launch", scope)
     make: Callable[..., Launcher] = scope["make"]
     return make
@@ -234,7 +245,7 @@ def _for_each_storage_size(launches: Sequence[Launch], before_load: BeforeLoad) 
             if hardware.capturing(tensors[0].get_device()):
                 raise Declined("first seen under graph capture")
             _require_aligned(tensors[:specialised])
-            variants[small] = _direct(launches, tensors, _to_load(launches, tensors, before_load))
+            variants[small] = _direct(launches, tensors, before_load)
         return variants[small]
 
     variant(examples)
@@ -243,12 +254,14 @@ def _for_each_storage_size(launches: Sequence[Launch], before_load: BeforeLoad) 
 
 def _ordinary(launches: Sequence[Launch]) -> Launcher:
     specialised = launches[0].specialised
-    steps = [(step.kernel[step.grid], step.scalars, step.keywords) for step in launches]
+    steps = [(step.kernel, step.grid, step.scalars, step.keywords) for step in launches]
+    rules = _rules(launches)
 
     def launch(*tensors: torch.Tensor, supply: Callable[[], Sequence[float]] | None = None) -> None:
         _require_aligned(tensors[:specialised])
         supplied = supply() if supply else None
-        for run, scalars, keywords in steps:
+        for number, (kernel, grid, scalars, keywords) in enumerate(steps):
+            run = kernel[rules[number](len(tensors[0])) if rules else grid]
             run(*tensors, *(supplied or scalars), **keywords)
 
     return launch

@@ -202,7 +202,6 @@ def launches(
     scalars: tuple[float, ...],
 ) -> list[Launch]:
     """For the operands of `row_summary.operands`."""
-    rows = len(tensors[0])
     most = min(triton.cdiv(op.vocab_size, TOKENS_PER_SPLIT), row_summary.MOST_SPLITS.value)
     shared = {
         "VOCAB": op.vocab_size,
@@ -214,9 +213,9 @@ def launches(
 
     def launch(kernel: Any, options: Config, loads: int, **constants: int) -> Launch:
         chunk = options["num_warps"] * gpu.lanes * VECTOR.value * loads
-        splits = row_summary.splits_of(options, gpu, rows, most)
+        grid_at = row_summary.split_rows(options, gpu, most)
         constants = {**shared, **constants, "CHUNK": chunk}
-        return Launch(kernel, (splits, rows, 1), tensors, 3, scalars, constants, options, True)
+        return row_summary.launch_of(kernel, grid_at, tensors, scalars, constants, options)
 
     weighing = {**config, "num_warps": config["weighing_warps"]}
     steps = [launch(_weigh, weighing, 1, ROUND=each) for each in range(ROUNDS.value)]

@@ -156,8 +156,8 @@ def launches(
     constants["SELECTS"] = row_summary.selects(op) and is_large
     most = triton.cdiv(op.vocab_size, chunk)
     most = min(most, MOST_SPLITS.value) if constants["SELECTS"] else most
-    splits = row_summary.splits_of(config, gpu, len(tensors[0]), most)
-    return row_summary.after_summary(op, config, tensors, scalars, _filter, splits, constants)
+    grid_at = row_summary.split_rows(config, gpu, most)
+    return row_summary.after_summary(op, config, tensors, scalars, _filter, grid_at, constants)
 
 
 def from_inputs(

@@ -4,7 +4,7 @@ It is the only full pass that a draw usually makes. The second launch works on t
 reads again only the groups that can matter.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fib_apply.hardware import Gpu
-from fib_apply.kernels.launch.launcher import Config, Launch
+from fib_apply.kernels.launch.launcher import Config, Grid, Launch, LaunchByRows
 from fib_apply.ops.sampling import JOINT, SAME_DTYPE, TOP_K_FIRST, Sampling
 
 LARGEST_VOCABULARY = 1 << 19
@@ -205,9 +205,23 @@ def scratch_words(op: Sampling, rows: int) -> int:
     return int(rows * (AREAS.value * groups.padded + EXTRA_WORDS.value + selecting))
 
 
-def splits_of(config: Config, gpu: Gpu, rows: int, most: int) -> int:
-    """How many programs share a row in the second launch."""
-    return max(min(gpu.compute_units * config["programs_per_unit"] // rows, most), 1)
+def split_rows(config: Config, gpu: Gpu, most: int) -> Callable[[int], Grid]:
+    """The grid for so many rows, of which each is shared by up to `most` programs."""
+    programs = gpu.compute_units * config["programs_per_unit"]
+    return lambda rows: (max(min(programs // rows, most), 1), rows, 1)
+
+
+def launch_of(
+    kernel: Any,
+    grid_at: Callable[[int], Grid],
+    tensors: tuple[torch.Tensor, ...],
+    scalars: tuple[float, ...],
+    constants: Mapping[str, Any],
+    config: Config,
+) -> Launch:
+    """Its rows and all of its scalars may change from call to call."""
+    grid = grid_at(len(tensors[0]))
+    return LaunchByRows(kernel, grid, tensors, 3, scalars, constants, config, True, grid_at=grid_at)
 
 
 def after_summary(
@@ -216,11 +230,11 @@ def after_summary(
     tensors: tuple[torch.Tensor, ...],
     scalars: tuple[float, ...],
     kernel: Any,
-    splits: int,
+    grid_at: Callable[[int], Grid],
     constants: Mapping[str, Any],
 ) -> list[Launch]:
-    """The first launch, and then `kernel`. All of their scalars may change from call to call."""
-    rows, groups = len(tensors[0]), Groups.of(op.vocab_size)
+    """The first launch, and then `kernel`."""
+    groups = Groups.of(op.vocab_size)
     per_row = op.per_row.split()
     row_p = any(name != "top_k" for name in per_row)
     shared = {
@@ -238,11 +252,9 @@ def after_summary(
     first["NAN_SPREADS"] = op.source == "logits" and op.rule == JOINT
     first["NAN_RANKS"] = op.rule == SAME_DTYPE
     second = {**shared, "SLOTS": groups.slots, "ROW_K": "top_k" in per_row, "ROW_P": row_p}
-    grid = (triton.cdiv(op.vocab_size, each * groups.width), rows, 1)
+    tiles = triton.cdiv(op.vocab_size, each * groups.width)
     options = {"num_warps": config["summary_warps"], "pdl": config.get("pdl", 0)}
     return [
-        Launch(_summarise, grid, tensors, 3, scalars, first, options, varying=True),
-        Launch(
-            kernel, (splits, rows, 1), tensors, 3, scalars, {**second, **constants}, config, True
-        ),
+        launch_of(_summarise, lambda rows: (tiles, rows, 1), tensors, scalars, first, options),
+        launch_of(kernel, grid_at, tensors, scalars, {**second, **constants}, config),
     ]

@@ -263,8 +263,8 @@ def launches(
         "CUTS": (not chunk and bool(op.thresholds)) or "top_k" in op.per_row,
         "CHUNK": chunk,
     }
-    splits = row_summary.splits_of(config, gpu, len(tensors[0]), most)
-    return row_summary.after_summary(op, config, tensors, scalars, _draw, splits, constants)
+    grid_at = row_summary.split_rows(config, gpu, most)
+    return row_summary.after_summary(op, config, tensors, scalars, _draw, grid_at, constants)
 
 
 def from_inputs(

@@ -134,7 +134,7 @@ def unaligned():
         ("check_nan was given", lambda: [probs(), 5, 0.9], {"check_nan": True}),
         ("filter_apply_order is unknown", lambda: [probs(), 5, 0.9, None, "top_p_first"], None),
         ("top_k is not a positive integer", lambda: [probs(), -1, 0.9], {}),
-        ("top_k has an unexpected shape", lambda: [probs(), per_row(1, 2), 0.9], {}),
+        ("a threshold has an unexpected shape", lambda: [probs(), per_row(1, 2), 0.9], {}),
         ("top_p has an unexpected dtype", lambda: [probs(), 5, per_row(1, 1, 1).half()], {}),
         ("top_p is out of range", lambda: [probs(), 5, 0.0], {}),
         ("top_p is not a number", lambda: [probs(), 5, None], {}),

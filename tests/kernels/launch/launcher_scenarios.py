@@ -16,6 +16,7 @@ from fib_apply import hardware
 from fib_apply.errors import Declined
 from fib_apply.kernels.aot import trials
 from fib_apply.kernels.launch import launcher
+from fib_apply.ops.sizes import Case
 from tests.cli import faulty_kernels
 from tests.kernels.launch.stand_in_hip import StandInHip
 
@@ -105,6 +106,15 @@ def other_sizes(kind, steps):
     pairs = zip(bound, sizes, strict=True)
     redone = sum(each.call_count for each in (asking, writing, looking_up))
     return [_call(each, own, own[0].tensors) for each, own in pairs], redone
+
+
+def other_rows(kind, counts):
+    """Bind once. Each call is held against the launches that the kernel makes for its rows."""
+    bound, trial = _bind(kind)[0], usual_trial(hip.gpu.arch, kind)
+    trials = (dataclasses.replace(trial, case=Case(rows)) for rows in counts)
+    groups = [each.launches(hip.gpu, each.placed(each.inputs()))[0] for each in trials]
+    calls = (functools.partial(bound, supply=mock.Mock(return_value=x[0].scalars)) for x in groups)
+    return [_call(call, own, own[0].tensors) for call, own in zip(calls, groups, strict=True)]
 
 
 def supplied_scalars(kind, scalars):

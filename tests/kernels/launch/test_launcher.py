@@ -71,6 +71,13 @@ def test_another_size_shares_the_code_and_keeps_its_own_grid_and_scalars(observe
     assert redone == 0
 
 
+def test_a_sampler_that_is_bound_once_takes_any_rows(observe):
+    outcomes = observe(scenarios.other_rows, "sampling", (2, 37, 2))
+    for outcome in outcomes:
+        assert_as_ordinary(outcome)
+    assert [each.bound[-1].grid[1] for each in outcomes] == [2, 37, 2]
+
+
 def test_an_integer_past_32_bits_gets_a_binary_of_its_own(observe):
     (outcome,), redone = observe(scenarios.other_sizes, "rmsnorm", (2**31,))
     assert_as_ordinary(outcome)

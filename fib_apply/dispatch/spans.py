@@ -1,0 +1,35 @@
+"""Lets batch sizes share a route, since opening one takes a few hundred microseconds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+
+from fib_apply.adapters.base import Adapter, Call
+from fib_apply.dispatch.route import Route
+
+
+class Spans:
+    """A span has one choice, and crosses no power of two: autotuning must hear of each."""
+
+    def __init__(self, adapter: Adapter, rows_alike: Callable[[Call], range]) -> None:
+        self._adapter, self._rows_alike = adapter, rows_alike
+        self._routes: dict[Hashable, list[tuple[range, Route]]] = defaultdict(list)
+
+    def find(self, key: Hashable) -> Route | None:
+        if apart := self._adapter.rows_apart(key):
+            rows, rest = apart
+            for span, route in self._routes.get((rest, (rows - 1).bit_length()), ()):
+                if rows in span:
+                    return route
+        return None
+
+    def add(self, key: Hashable, route: Route) -> None:
+        """Not for a dataset's own solution, which is built for one shape."""
+        apart = self._adapter.rows_apart(key)
+        if apart and route.call and not any(each and each.solution for each in route.choice):
+            rows, rest = apart
+            self._routes[rest, (rows - 1).bit_length()].append(
+                (self._rows_alike(route.call), route)
+            )
+
+    def clear(self) -> None:
+        self._routes.clear()
