@@ -21,6 +21,8 @@ from fib_apply.ops.sizes import Size, power_above
 
 NEVER_PLANNED = "the wrapper was not planned while fib_apply was on"
 UNREAD = "the plan has not been read"
+ONLY_REPLAYED = "the wrapper had long been planned and not run"
+MOST_UNREAD = 64  # plans in a row, after which a family's graph wrappers are taken to be replayed
 Outline = tuple[dict[str, Any], dict[str, int]]  # a layout, and the axes that lengths do not tell
 Replays = list[tuple[Any, "Plan"]]  # the keys of runs that a graph will replay, with their plan
 
@@ -105,12 +107,12 @@ class Plans:
     """Those of one family. `held` names the attributes that flashinfer's run takes from a plan."""
 
     def __init__(self, *held: str) -> None:
-        self._held, self._era = held, object()
+        self._held, self._era, self._unread = held, object(), 0
 
     def observer(
         self, targets: Sequence[str], planned: Callable[..., Replays], ignored: Sequence[str]
     ) -> Observer:
-        return Observer(targets, planned, ignored, self.refuse)
+        return Observer(targets, planned, ignored, self.refuse, _unheeded)
 
     def store(self, wrapper: Any, kind: Kind | str, schedule: Schedule | None = None) -> Plan:
         attributes = wrapper.__dict__
@@ -123,15 +125,23 @@ class Plans:
         return plan
 
     def store_lazily(self, wrapper: Any, read: Reader, same_op: bool = False) -> Replays:
-        """A replayed graph is planned in every step and never run, so that is left to a run."""
+        """A replayed graph is planned in every step and never run, so that is left to a run.
+
+        Even hearing of a plan costs a step 30 µs. So in the end the wrapper's plans go unheeded
+        until it runs again, and that run is declined.
+        """
         last: Plan | None = wrapper.__dict__.get("_fib_apply_plan")
         in_graph = last and (last.unread or (isinstance(last.kind, Kind) and last.kind.graph))
         if not (last and in_graph) or last.schedule or last.scratch.runs:
             return read(wrapper).replays()
+        self._unread += 1
+        if self._unread > MOST_UNREAD:
+            read, same_op = _only_replayed, False
         self.store(wrapper, last.kind if same_op else UNREAD).unread = read
         return []
 
     def read(self, wrapper: Any, read: Reader) -> Plan:
+        self._unread = 0
         try:
             return read(wrapper)
         except Declined as reason:
@@ -142,7 +152,7 @@ class Plans:
 
     def forget(self) -> None:
         """Full plans are about to go unobserved, so nothing may build on the last known one."""
-        self._era = object()
+        self._era, self._unread = object(), 0
 
     def previous(self, wrapper: Any) -> Kind:
         """For a planner that keeps the kernel which the last full plan chose."""
@@ -152,6 +162,15 @@ class Plans:
         if plan.unread and plan.kind is UNREAD:
             plan = self.read(wrapper, plan.unread)
         return accepted(plan.kind)
+
+
+def _only_replayed(wrapper: Any) -> Plan:
+    raise Declined(ONLY_REPLAYED)
+
+
+def _unheeded(wrapper: Any) -> bool:
+    plan = getattr(wrapper, "_fib_apply_plan", None)
+    return plan is not None and plan.unread is _only_replayed
 
 
 class PlannedAdapter(Adapter):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fib_apply.adapters.flashinfer import decode_plan
+from fib_apply.adapters.flashinfer import decode_plan, plans
 from tests import attention
 from tests.attention import assert_output, int32
 from tests.substitution import DEVICE, normal, substituting
@@ -188,6 +188,20 @@ def test_a_plan_that_is_read_late_keeps_its_options(all_hit, fast_plan, then):
         planner = fast_plan if then == "a fast plan" else fast_plan.__wrapped__
         planner(wrapper, *problem.arguments, window_left=9)
     assert_output(wrapper.run(problem.q, problem.cache), problem.exact(window=9)[0])
+
+
+def test_the_plans_of_a_wrapper_that_never_runs_go_unheeded_until_it_does(flashinfer, monkeypatch):
+    monkeypatch.setattr(plans, "MOST_UNREAD", 2)
+    with substituting() as tally:
+        problem = Problem((50, 9, 30))
+        wrapper = problem.planned(problem.planned(replayed(problem)))
+        last = wrapper._fib_apply_plan
+        problem.resize((3, 80, 4))
+        problem.planned(wrapper, window_left=9)
+        assert wrapper._fib_apply_plan is last
+        assert_output(wrapper.run(problem.q, problem.cache), problem.exact(window=9)[0])
+        assert_output(problem.planned(wrapper).run(problem.q, problem.cache), problem.exact()[0])
+    assert (tally.hits, tally.declined) == (2, {plans.ONLY_REPLAYED: 1})
 
 
 def test_a_plan_that_is_read_late_is_judged_by_the_lengths_that_it_was_given(flashinfer):
