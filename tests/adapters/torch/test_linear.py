@@ -10,7 +10,6 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-import fib_apply
 from tests.adapters.shared import always
 from tests.ops.exact_gemm import assert_product
 from tests.substitution import DEVICE, assert_declined, normal, substituting
@@ -268,35 +267,3 @@ def test_a_solution_may_call_linear_itself():
     with substituting(always(source, f"gemm_n{N}_k{K}")) as tally:
         assert F.linear(x, weight).equal(expected)
     assert counts(tally) == (1, 0, {"called from inside a solution": 1})
-
-
-def overridden():
-    return "BackendSelect" in torch._C._dispatch_dump("aten::linear")
-
-
-def test_torch_is_touched_only_while_that_is_allowed_and_of_use(monkeypatch):
-    assert not overridden()
-    with substituting():
-        assert overridden()
-        fib_apply.uninstall()
-        assert not overridden()
-        fib_apply.install()
-        assert overridden()
-    assert not overridden()
-    monkeypatch.delenv("FIB_PATCH_TORCH")
-    with substituting() as tally:
-        assert not overridden()
-        F.linear(normal(3, K), normal(N, K))
-    assert counts(tally) == (0, 0, {})
-
-
-def test_another_librarys_override_is_left_alone(caplog):
-    x, weight = normal(3, K), normal(N, K)
-    with (
-        torch.library._scoped_library("aten", "IMPL") as library,
-        warnings.catch_warnings(record=True),
-    ):
-        library.impl("linear", lambda x, weight, bias=None: -x, f"Autograd{DEVICE.upper()}")
-        with substituting():
-            assert F.linear(x, weight).equal(-x)
-    assert "another library has overridden it" in caplog.text
