@@ -34,14 +34,8 @@ Choose = Callable[[Call], Choice]
 class Site:
     serving = True  # the application's calls, and not a benchmark's
 
-    def __init__(
-        self,
-        adapter: Adapter,
-        original: Callable[..., Any],
-        fallback: Callable[..., Any] | None = None,
-    ) -> None:
+    def __init__(self, adapter: Adapter, original: Callable[..., Any]) -> None:
         self.adapter, self.original = adapter, original
-        self._fallback = fallback or adapter.fallback(original)
         self._declared = adapter.declared(original)
         self.read = binder(self._declared, adapter.read, adapter.ignored)
         self.idle = True
@@ -50,7 +44,7 @@ class Site:
         self._safeguards: Safeguards | None = None
         self.routes: dict[Hashable, Route] = {}  # several keys may share one
         self._spans: Spans | None = None
-        self.fast_path = FastPath(torch_internals.is_capturing, self.recover, self._fallback)
+        self.fast_path = FastPath(torch_internals.is_capturing, self.recover, self.fallback())
         self._choices: dict[Hashable, Choice] = {}  # keys that differ in a scale share one
         self._hits = self._misses = self._retired_calls = 0
         self._declines: Counter[str] = Counter()
@@ -76,6 +70,10 @@ class Site:
             self._safeguards.builder.start_up(self.adapter)
         if self.idle:
             self.adapter.forget()
+
+    def fallback(self) -> Callable[..., Any]:
+        """What serves the calls that are not substituted."""
+        return self.adapter.fallback(self.original)
 
     def hear_of(self, call: Call) -> None:
         """Some site has met a new shape."""
@@ -106,7 +104,7 @@ class Site:
         return self._retired_calls + sum(route.calls for route in {*self.routes.values()})
 
     def _wrap(self) -> Callable[..., Any]:
-        original, fallback, find = self.original, self._fallback, self.routes.get
+        original, fallback, find = self.original, self.fallback(), self.routes.get
         read = with_defaults_of(self._declared, self.adapter.read) or self.read
         # Other tracers, such as torch.export's, pass fake tensors, and those are declined.
         is_compiling = torch.compiler.is_dynamo_compiling
@@ -229,7 +227,7 @@ class Site:
             with contextlib.suppress(Exception):  # the call itself is about to meet it
                 bound = self._bound(args, kwargs)
                 bound.arguments["generator"] = torch.Generator(hardware.torch_device(call.device))
-                self._fallback(*bound.args, **bound.kwargs)
+                self.fallback()(*bound.args, **bound.kwargs)
 
     def _check(
         self,
@@ -245,7 +243,7 @@ class Site:
         returned = []
 
         def stock() -> Any:
-            returned.append(self._fallback(*args, **kwargs))
+            returned.append(self.fallback()(*args, **kwargs))
             return None if adapter.returns_scratch else returned[0]
 
         _, outcome = probation.check(

@@ -10,9 +10,8 @@ ADDED_CONSTANTS: dict[str, dict[str, Any]] = {"gqa_paged_decode": {"alibi": Fals
 FINGERPRINT_OF_TEXT = {
     "aae69c5289735492": "778125898b74fb0a6a67782c",  # activation
     "c39dee12d95cf847": "1b1379ac43d20074ba5a4ba2",  # append
-    "fb09fa73ff8b2364": "1a79215ee3a4d55e83abb7e6",  # expert_layer
     "ed5ae2c0c603faa8": "c1549f88a377e9af73ff89c7",  # gemm
-    "1edcec375c00af46": "73d72b0092c54207bd57ab69",  # gqa_decode
+    "1edcec375c00af46": "e496e5ec65bdc050d49474ef",  # gqa_decode
     "03e6a9e89a420590": "1dacf8625d26fe3bc148487e",  # grouped_gemm
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge

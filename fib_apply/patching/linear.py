@@ -36,7 +36,7 @@ class _LinearSite(Site):
         self._wanted = False
         self._allowance = self._credited = 0
         self._threads: set[int] = set()
-        super().__init__(adapter, own, self._counting(own))
+        super().__init__(adapter, own)
 
     def configure(self, choose: Choose | None, record: Record | None) -> None:
         super().configure(choose, record)
@@ -66,17 +66,17 @@ class _LinearSite(Site):
         if not self._undo and call.op.op_type == "rmsnorm" and call.size.rows <= FEW_ROWS:
             self.restore()
 
-    def _counting(self, own: Callable[..., Any]) -> Callable[..., Any]:
-        note_thread = self._threads.add
+    def fallback(self) -> Callable[..., Any]:
+        own, note_thread = self.original, self._threads.add
 
-        def fallback(*args: Any, **kwargs: Any) -> Any:
+        def counting(*args: Any, **kwargs: Any) -> Any:
             note_thread(get_ident())
             self._allowance -= 1
             if self._allowance < 0:
                 self._review()
             return own(*args, **kwargs)
 
-        return fallback
+        return counting
 
     def _review(self) -> None:
         # torch's table of kernels must not change under another thread's call.

@@ -1,7 +1,8 @@
 """Paged decode attention that divides a batch by tokens, on the device.
 
 Each KV head has the workers that `attention_splits` describes. The splits of a request are merged
-by a second launch, or by whichever finishes last: with a `team` size, in two rounds.
+by a second launch, or by whichever finishes last: with a `team` size, in two rounds. With
+`heads`, a program attends so many neighbouring KV heads.
 """
 
 import math
@@ -17,7 +18,7 @@ from fib_apply.hardware import Gpu
 from fib_apply.kernels import amd
 from fib_apply.kernels.attention import attention_splits as splitting
 from fib_apply.kernels.attention import attention_tiles as tiles
-from fib_apply.kernels.attention import clamped_loop, decode_loop
+from fib_apply.kernels.attention import clamped_loop, decode_loop, heads_loop
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
@@ -88,7 +89,9 @@ def _attend(  # type: ignore[no-untyped-def]
     CACHE: tl.constexpr,
     PTX: tl.constexpr,
     PDL: tl.constexpr,
+    TOGETHER: tl.constexpr,
 ):
+    """So many KV heads are attended TOGETHER, and then count as one of the KV_HEADS."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCKS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     # Programs go round the chiplets in turn. The blocks of one group read the same keys and
@@ -113,6 +116,10 @@ def _attend(  # type: ignore[no-untyped-def]
 
     dims = tl.arange(0, DIM)
     member = block * QUERIES + tl.arange(0, QUERIES)
+    if TOGETHER > 1:  # each head's queries begin a matrix instruction's rows
+        rows: tl.constexpr = QUERIES // TOGETHER
+        own: tl.constexpr = GROUP // TOGETHER
+        member = tl.where(member % rows < own, member // rows * own + member % rows, GROUP)
     heads, live = kv_head * GROUP + member, member < GROUP
     # These strides come in units of 8 elements: seeing that, the compiler uses wide loads.
     q_at = (request.to(tl.int64) * q_stride + heads.to(tl.int64) * q_head_stride) * 8
@@ -125,7 +132,12 @@ def _attend(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
     if SINKS:
         sinks = tiles.load_sinks(lse, heads, live, split)
-    if CLAMPED:
+    if TOGETHER > 1:
+        top, totals, output = heads_loop.attend(
+            q, q_at, live, k, v, own_pages, start, end, scale,
+            PAGE, PAGE_STRIDE, TOKEN_STRIDE, HEAD_STRIDE // TOGETHER, TOGETHER, DIM, CAP, TOKENS,
+        )  # fmt: skip
+    elif CLAMPED:
         top, totals, output = clamped_loop.attend(
             q, q_at, heads, live, k, v, indices, first_page, start, end, scale,
             PAGE, PAGE_STRIDE, TOKEN_STRIDE, 0, 1, DIM, CAP, TOKENS, CACHE,
@@ -287,6 +299,10 @@ def launches(
     if (shares + batch) * heads * (dim + 1) > len(partials):
         raise Declined("the wrapper's workspace is too small")
 
+    plain = group <= QUERY_ROWS and dim <= 128 and not (op.kv_dtype or op.alibi)
+    together = math.gcd(config.get("heads", 1), op.num_kv_heads) if plain else 1
+    config = {**config, "num_warps": config["num_warps"] * together}
+    merge_heads *= together
     lanes = config["num_warps"] * gpu.lanes
     schedule = {
         "HEADS": heads,
@@ -303,14 +319,16 @@ def launches(
     constants = {
         **schedule,
         **dict(zip(CACHE_STRIDES, cache_strides, strict=True)),
-        "QUERIES": QUERY_ROWS,
-        "KV_HEADS": op.num_kv_heads,
+        "HEAD_STRIDE": cache_strides[2] * together,
+        "QUERIES": QUERY_ROWS * together,
+        "KV_HEADS": op.num_kv_heads // together,
         "CAP": op.soft_cap,
         "ALIBI": op.alibi,
         "SINKS": op.sinks,
         "MERGE_HEADS": merge_heads,
         "MERGE_STEP": min(at_once, team or at_once) if one_launch else 0,
         "TEAM": team,
+        "TOGETHER": together,
         "XCDS": xcds,
         "CLAMPED": bool(config.get("clamped")) and not op.alibi,
         "CACHE": ".cg" if config.get("streams") and group <= QUERY_ROWS else "",
@@ -320,10 +338,10 @@ def launches(
     limits = (batch, shares, config["min_tiles"], config["max_splits"])
     scalars = (*limits, *strides, sm_scale * math.log2(math.e), v_scale, empty_lse)
     units = triton.cdiv((shares + batch - 1) * op.num_kv_heads, xcds) * xcds
-    grid = (units * per_slot // op.num_kv_heads, 1, 1)
+    grid = (units * per_slot // op.num_kv_heads // together, 1, 1)
     steps = [Launch(_attend, grid, tensors, 5, scalars, constants, config)]
     if not one_launch:
-        merge_heads = 1 if batch <= 32 else 4
+        merge_heads = (1 if batch <= 32 else 4) * together
         at_once = min(lanes * MERGE_PER_LANE // 2 // (merge_heads * dim), config["max_splits"])
         constants = {**schedule, "MERGE_HEADS": merge_heads, "MERGE_STEP": max(at_once, 1)}
         grid = (triton.cdiv(heads, merge_heads), batch, 1)

@@ -5,7 +5,8 @@ for each pair, and those of an expert's first pair gather its others. With many,
 the rest sorts them by expert. With very few, down and the sum are one launch. No sum uses atomics,
 so the bits repeat.
 
-The scales are those of `fused_experts.py`'s weights in fp8, and otherwise None.
+The scales are those of `fused_experts.py`'s weights in fp8, and otherwise None. With few pairs,
+each program rounds its own rows to fp8. With many, a launch ahead of each product does that once.
 
 Each launch starts while the one before it runs, and finds its work before it waits. Also fetching
 its weights into L2 meanwhile was slower on an H100, by 0.2 to 6 µs of 34.
@@ -21,40 +22,19 @@ import triton.language as tl
 from fib_apply.hardware import Gpu
 from fib_apply.kernels.launch.launcher import Config, Launch
 from fib_apply.kernels.matmul import segment_tiles as tiles
+from fib_apply.kernels.matmul.expert_inputs import (
+    GROUP,
+    UNSPECIALISED,
+    parts_of,
+    round_rows,
+    sort_pairs,
+)
 from fib_apply.ops.expert_layer import ExpertLayer
-from fib_apply.ops.scaled_gemm import BLOCK_SIZE
 
 OPS = (ExpertLayer,)
-SORT_STEP, SUM_COLUMNS = 2048, 512
+SORT_STEPS, SUM_COLUMNS = (512, 2048), 256
 MOST_FUSED_CHOICES = 16  # the rows of one matrix instruction
-UNSPECIALISED = ["ids", "shares", "order", "gate_up_scale", "down_scale", "x_scale", "pairs"]
-GROUP = tl.constexpr(BLOCK_SIZE)
-
-
-@triton.jit(do_not_specialize=UNSPECIALISED)
-def _sort(  # type: ignore[no-untyped-def]
-    x, gate_up, down, inner, results, out, ids, shares, order,
-    gate_up_scale, down_scale, x_scale, pairs,
-    STEP: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """A program for each expert lists its pairs in `order`. Their bounds follow the last pair."""
-    expert = tl.program_id(0)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-    earlier = tl.zeros([STEP], tl.int32)
-    for start in tl.range(0, pairs, STEP, num_stages=1):
-        pair = start + tl.arange(0, STEP)
-        chosen = tl.load(ids + pair, pair < pairs, -1)
-        earlier += (chosen >= 0) & (chosen < expert)
-    end = tl.sum(earlier)
-    tl.store(order + pairs + 2 * expert, end)
-    for start in tl.range(0, pairs, STEP, num_stages=1):
-        pair = start + tl.arange(0, STEP)
-        mine = (tl.load(ids + pair, pair < pairs, -1) == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(mine, 0) - 1, pair, mine > 0)
-        end += tl.sum(mine)
-    tl.store(order + pairs + 2 * expert + 1, end)
+TALL = tl.constexpr(64)  # the rows of Hopper's wide one
 
 
 @triton.jit
@@ -71,14 +51,12 @@ def _activated(gate, FUNCTION: tl.constexpr):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _product(  # type: ignore[no-untyped-def]
-    matrix, real, line, scales, x, x_scale, row, real_rows,
+    matrix, real, line, scales, x, x_scale, real_rows,
     K: tl.constexpr, DEPTH: tl.constexpr, SHUFFLED: tl.constexpr, LARGEST: tl.constexpr,
 ):  # fmt: skip
-    """`matrix` and `x` point at these lines of weights, and these rows."""
+    """`matrix` points at these lines of weights, and `x` and `x_scale` at the rows."""
     if scales is not None:
         scales += line // GROUP * (K // GROUP)
-    if x_scale is not None:
-        x_scale += row * (K // GROUP)
     return tiles.product(
         matrix, real, x, real_rows, K, 1, DEPTH, SHUFFLED, scales, x_scale, LARGEST
     )
@@ -89,7 +67,8 @@ def _tile(  # type: ignore[no-untyped-def]
     source, matrix, target, scales, x_scale, order, ranks, first, count, block,
     N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr, FUNCTION: tl.constexpr,
     SORTED: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, PDL: tl.constexpr,
+    PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, ROUNDED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One block of columns for `count` of an expert's pairs, from the `first` on."""
     rank, real_rows = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
@@ -102,6 +81,7 @@ def _tile(  # type: ignore[no-untyped-def]
         columns = block * COLUMNS + tl.arange(0, COLUMNS)
         line, row = columns, pair
         matrix, real = tiles.row_of(matrix, line, PITCH, SHUFFLED), tiles.below(columns, N)
+        even, odd = block * COLUMNS, block * COLUMNS
         if PDL:
             tl.extra.cuda.gdc_wait()
     else:  # gate and up alternate, so that one product gives both
@@ -110,10 +90,23 @@ def _tile(  # type: ignore[no-untyped-def]
         line = both + tl.arange(0, COLUMNS) % 2 * N
         matrix = tiles.row_of(matrix, line, PITCH, SHUFFLED)
         real, row = (both < N) | (N % half == 0), pair // TOP_K
+        even, odd = block * half, block * half + N
     source += row * K
-    result = _product(
-        matrix, real, line, scales, source, x_scale, row, real_rows, K, DEPTH, SHUFFLED, LARGEST
-    )
+    if ROUNDED:
+        source, x_scale = parts_of(source, matrix, K)
+    elif x_scale is not None:
+        x_scale += row * (K // GROUP)
+    SCALES_FIT: tl.constexpr = scales is None or (x_scale is not None and COLUMNS <= GROUP)
+    if ROWS >= TALL and K % DEPTH == 0 and SCALES_FIT:
+        if scales is not None:
+            even, odd = scales + even // GROUP * (K // GROUP), scales + odd // GROUP * (K // GROUP)
+        result = tiles.tall_product(
+            matrix, real, source, real_rows, even, odd, x_scale, K, DEPTH, SHUFFLED
+        )
+    else:
+        result = _product(
+            matrix, real, line, scales, source, x_scale, real_rows, K, DEPTH, SHUFFLED, LARGEST
+        )
     if FUNCTION is not None:
         gate, up = tl.split(tl.reshape(result, [ROWS, half, 2]))
         if LAYOUT == "up_first":
@@ -131,7 +124,7 @@ def _project(  # type: ignore[no-untyped-def]
     FUNCTION: tl.constexpr, SORTED: tl.constexpr, SEARCH: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, DEPTH: tl.constexpr, FEW: tl.constexpr, FEW_DEPTH: tl.constexpr,
     PITCH: tl.constexpr, LAYOUT: tl.constexpr, LARGEST: tl.constexpr, STRIDE: tl.constexpr,
-    PDL: tl.constexpr,
+    ROUNDED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Gate and up, or down if there is no activation FUNCTION.
 
@@ -171,7 +164,8 @@ def _project(  # type: ignore[no-untyped-def]
             if DOWN:
                 source, matrix, target = inner, down + expert * (N * PITCH), results
             else:
-                source, matrix, target = x, gate_up + expert * (width * PITCH), inner
+                source = results if ROUNDED else x
+                matrix, target = gate_up + expert * (width * PITCH), inner
             scales = down_scale if DOWN else gate_up_scale
             if scales is not None:
                 scales += expert * (width // GROUP * (K // GROUP))
@@ -179,13 +173,13 @@ def _project(  # type: ignore[no-untyped-def]
                 _tile(
                     source, matrix, target, scales, None if DOWN else x_scale,
                     order, ranks, first, count, block, N, K, TOP_K, FUNCTION, SORTED,
-                    COLUMNS, FEW, FEW_DEPTH, PITCH, LAYOUT, LARGEST, PDL,
+                    COLUMNS, FEW, FEW_DEPTH, PITCH, LAYOUT, LARGEST, ROUNDED, PDL,
                 )  # fmt: skip
             else:
                 _tile(
                     source, matrix, target, scales, None if DOWN else x_scale,
                     order, ranks, first, count, block, N, K, TOP_K, FUNCTION, SORTED,
-                    COLUMNS, ROWS, DEPTH, PITCH, LAYOUT, LARGEST, PDL,
+                    COLUMNS, ROWS, DEPTH, PITCH, LAYOUT, LARGEST, ROUNDED, PDL,
                 )  # fmt: skip
         elif PDL and DOWN and tl.program_id(0) == 0:  # or down could end before gate and up does
             tl.extra.cuda.gdc_wait()
@@ -197,23 +191,21 @@ def _project(  # type: ignore[no-untyped-def]
 def _sum(  # type: ignore[no-untyped-def]
     x, gate_up, down, inner, results, out, ids, shares, order,
     gate_up_scale, down_scale, x_scale, pairs,
-    N: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr,
-    COLUMNS: tl.constexpr, FACTOR: tl.constexpr, PDL: tl.constexpr,
+    N: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, COLUMNS: tl.constexpr,
+    FACTOR: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    choice = tl.arange(0, CHOICES)[:, None]
-    pair = token * TOP_K + choice
-    expert = tl.load(ids + pair, choice < TOP_K, -1)
-    share = tl.load(shares + pair, choice < TOP_K, 0.0)
-    if FACTOR != 1:
-        share *= FACTOR
+    real, total = tiles.below(columns, N), tl.zeros([COLUMNS], tl.float32)
     if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
-    real = (expert >= 0) & (expert < EXPERTS) & (columns < N)
-    terms = tl.load(results + pair * N + columns, real, 0.0).to(tl.float32) * share
-    tl.store(out + token * N + columns, tl.sum(terms, 0), columns < N)
+    for choice in tl.static_range(TOP_K):  # no load waits for another
+        pair = token * TOP_K + choice
+        expert, share = tl.load(ids + pair), tl.load(shares + pair) * FACTOR
+        terms = tl.load(results + pair * N + columns, real, 0.0).to(tl.float32)
+        total += tl.where((expert >= 0) & (expert < EXPERTS), terms, 0.0) * share
+    tl.store(out + token * N + columns, total, real)
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
@@ -243,7 +235,7 @@ def _down_and_sum(  # type: ignore[no-untyped-def]
     row = token * TOP_K + rows
     inner += row * K
     result = _product(
-        matrix, real, line, down_scale, inner, None, row, rows < TOP_K, K, DEPTH, SHUFFLED, LARGEST
+        matrix, real, line, down_scale, inner, None, rows < TOP_K, K, DEPTH, SHUFFLED, LARGEST
     )
     # Every choice has met every expert. Keep each with its own.
     result = tl.sum(tl.where((rows[:, None] == choice) & real, result, 0.0), 0)
@@ -277,7 +269,9 @@ def launches(
     slots = tiles.most_tiles(pairs, op.num_experts, config["rows"]) if sort else pairs
     down = {**config, "num_stages": config.get("down_stages", config["num_stages"])}
     resident = config.get("per_unit", 0) * gpu.compute_units
-    light = {"num_warps": 4, "pdl": pdl}
+    one_warp, four_warps = ({"num_warps": warps, "pdl": pdl} for warps in (1, 4))
+    rounds = sort and largest is not None
+    rounds_input = rounds and len(tensors) < 12  # unless it comes with scales
     scalars: tuple[Any, ...] = (*[None] * (12 - len(tensors)), pairs)
     gate_up_stored, down_stored = (
         {"PITCH": each.stride(1), "LAYOUT": layout, "LARGEST": largest} for each in tensors[1:3]
@@ -292,18 +286,27 @@ def launches(
         grid = min(slots, stride or slots) * blocks, 1
         work = {"N": n, "K": k, "FUNCTION": function, "SORTED": sort, "SEARCH": search}
         work |= (gate_up_stored if function else down_stored) | {"STRIDE": stride}
+        work["ROUNDED"] = rounds_input if function else rounds
         return launch(_project, grid, options, **work, **layer, **tiles.tile_shapes(config, k))
 
-    steps = [launch(_sort, (op.num_experts, 1), light, STEP=SORT_STEP)] if sort else []
+    def rounding(rows: int, k: int, of_input: bool) -> Launch:
+        options = four_warps if k > 1024 else one_warp
+        return launch(round_rows, (rows, 1), options, K=k, INPUT=of_input, LARGEST=largest)
+
+    step = SORT_STEPS[pairs > SORT_STEPS[0]]
+    steps = [launch(sort_pairs, (op.num_experts, 1), four_warps, STEP=step)] if sort else []
+    steps += [rounding(tokens, hidden, True)] if rounds_input else []
     steps.append(projection(config, inner, hidden, op.activation))
     if pairs <= config["fused_pairs"] and choices <= MOST_FUSED_CHOICES:
         last, options, columns = _down_and_sum, down, config["columns"] // choices
         layer |= {"K": inner, "DEPTH": tiles.tile_shapes(config, inner)["FEW_DEPTH"], **down_stored}
+        layer["CHOICES"] = choices
     else:
+        steps += [rounding(pairs, inner, False)] if rounds else []
         steps.append(projection(down, hidden, inner, None))
-        last, options, columns = _sum, light, SUM_COLUMNS
+        last, options, columns = _sum, one_warp, SUM_COLUMNS
     grid = tokens, triton.cdiv(hidden, columns)
-    sums = {"N": hidden, "CHOICES": choices, "COLUMNS": columns, "FACTOR": factor}
+    sums = {"N": hidden, "COLUMNS": columns, "FACTOR": factor}
     return [*steps, launch(last, grid, options, **sums, **layer)]
 
 

@@ -1,7 +1,7 @@
 """What the grouped product and the expert layer share: finding a tile of rows, and multiplying it.
 
 The weights are the wide operand of the matrix instruction and the rows its narrow one, since a
-segment seldom has more than a few.
+segment seldom has more than a few. `tall_product` is for those that have.
 """
 
 import triton
@@ -77,6 +77,43 @@ def product(  # type: ignore[no-untyped-def]
         weights += DEPTH * (16 if SHUFFLED else STEP)
         x += DEPTH
     return tl.trans(total)
+
+
+@triton.jit
+def tall_product(  # type: ignore[no-untyped-def]
+    weights, real_columns, x, real_rows, even_scales, odd_scales, x_scales,
+    K: tl.constexpr, DEPTH: tl.constexpr, SHUFFLED: tl.constexpr,
+):  # fmt: skip
+    """As `product`, with the rows as the wide operand. K is whole steps, and `x` is rounded.
+
+    A thread's sums then lie in few rows, so it loads few scales: theirs, and the two that the even
+    and the odd columns share.
+    """
+    terms, odd = tl.arange(0, DEPTH), tl.arange(0, real_columns.shape[0])[None, :] % 2 == 1
+    run: tl.constexpr = 128 // weights.dtype.element_ty.primitive_bitwidth
+    places = terms // run * (16 * run) + terms % run if SHUFFLED else terms
+    weights, x = weights[None, :] + places[:, None], x[:, None] + terms[None, :]
+    total = tl.zeros([real_rows.shape[0], real_columns.shape[0]], tl.float32)
+    if x_scales is not None:
+        rows, evens, odds = _scales_at(0, x_scales, real_rows, even_scales, odd_scales)
+    for step in range(K // DEPTH):
+        left = tl.load(x, real_rows[:, None], 0.0)
+        right = tl.load(weights, real_columns[None, :], 0.0)
+        if x_scales is None:
+            total = tl.dot(left, right, total)
+        else:
+            scale = tl.where(odd, (rows * odds)[:, None], (rows * evens)[:, None])
+            ahead = tl.minimum(step + 1, K // DEPTH - 1)
+            rows, evens, odds = _scales_at(ahead, x_scales, real_rows, even_scales, odd_scales)
+            total += tl.dot(left, right) * scale
+        weights += DEPTH * (16 if SHUFFLED else 1)
+        x += DEPTH
+    return total
+
+
+@triton.jit
+def _scales_at(step, x_scales, real_rows, evens, odds):  # type: ignore[no-untyped-def]
+    return tl.load(x_scales + step, real_rows, 0.0), tl.load(evens + step), tl.load(odds + step)
 
 
 @triton.jit

@@ -30,7 +30,7 @@ SWITCHES["autotune"] = SWITCHES["all"] | {"FIB_AUTOTUNE": "1"}
 RUNS = "first,stock,all-cold,all-warm,default-cold,default-warm,stock"
 
 
-def run(model, side, folder):
+def run(model, side, folder, rivals=0):
     """Each set of switches has caches of its own, which a cold run empties."""
     name, _, state = side.partition("-")
     out, caches, environment, prefix = folder / "row.json", folder / name, dict(os.environ), []
@@ -44,6 +44,7 @@ def run(model, side, folder):
         environment.setdefault("FIB_DATASET_PATH", str(caches / "dataset"))
         prefix = [sys.executable, "-m", "fib_apply", "exec", "--"]
     command = [*prefix, sys.executable, engine_run.__file__, model, out, str(time.time())]
+    command.append(str(rivals))
     subprocess.run(command, env=environment, check=True, stdout=sys.stderr)
     return {"side": side, **json.loads(out.read_text())}
 
@@ -72,11 +73,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=engine_run.MODELS)
     parser.add_argument("--runs", default=RUNS, help=f"in order (default: {RUNS})")
+    parser.add_argument("--rivals", default=0, help="busy loops that share the engine's core")
     parser.add_argument("--json", type=Path, help="a file for every run's figures")
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         for side in options.runs.split(","):
-            rows.append(run(options.model, side, Path(folder)))
+            rows.append(run(options.model, side, Path(folder), options.rivals))
             if options.json:
                 options.json.write_text(json.dumps(rows))
     print(*table(rows), sep="\n")

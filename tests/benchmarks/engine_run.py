@@ -1,11 +1,13 @@
 """One run of sgl-project/mini-sglang, unedited, with random weights. `engine.py` starts it.
 
-Usage: engine_run.py MODEL OUT.json LAUNCH_TIME. The offline traffic is that of mini-sglang's own
-benchmark, with shorter answers.
+Usage: engine_run.py MODEL OUT.json LAUNCH_TIME [RIVALS]. The offline traffic is that of
+mini-sglang's own benchmark, with shorter answers.
 """
 
 import json
+import os
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -119,7 +121,15 @@ def logits(llm, count):
     return torch.cat(seen[:6]).tolist()
 
 
-def main(model, out, launched):
+def share_a_core(rivals):
+    """Stands in for a slow host: this thread takes turns with so many busy loops."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    for _ in range(rivals):
+        loop = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(9999))"
+        subprocess.Popen([sys.executable, "-IS", "-c", loop])
+
+
+def main(model, out, launched, rivals=0):
     calls, answered = [], []
     with tempfile.TemporaryDirectory() as folder:
         llm = start(model, folder, calls, answered)
@@ -127,6 +137,8 @@ def main(model, out, launched):
     random.seed(0)
     serve(llm, 8, (20, 600), (16, 16), temperature=0)
     serve(llm, 4, (100, 200), (8, 8))
+    if int(rivals):
+        share_a_core(int(rivals))
     states = {}
     for name, shape in TRAFFIC.items():
         states[name] = random.getstate()

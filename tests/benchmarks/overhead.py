@@ -9,11 +9,13 @@ function with flashinfer's signature that does nothing, and a hit's kernel does 
 import functools
 import itertools
 import math
+import os
 import subprocess
 import sys
 import tempfile
 import timeit
 from statistics import median
+from unittest import mock
 
 import torch
 
@@ -26,8 +28,10 @@ from fib_apply.dispatch import active
 from fib_apply.dispatch.site import Site
 from fib_apply.evidence.records import installed_versions
 from fib_apply.ops.sizes import Case
+from fib_apply.patching.linear import ALLOWANCE
 from tests.benchmarks.against_flashinfer import settle
 from tests.benchmarks.suites.decode_step import FUSED_NORM, LLAMA_8B
+from tests.substitution import DEVICE
 
 CALLS, ROUNDS = 2000, 25
 IMPORT = """
@@ -103,6 +107,24 @@ def per_plan(rows: int) -> float:
     return added(*calls, calls=40)[0]
 
 
+def per_missed_linear() -> list[float]:
+    """While torch's linear is overridden, and once that has been lifted. The host sets the pace."""
+    x = torch.ones(128, 64, dtype=torch.bfloat16, device=DEVICE)
+    call, rounds = functools.partial(torch.nn.functional.linear, x, x), []
+
+    def cost() -> float:
+        return timeit.timeit(call, number=ALLOWANCE // 2) / (ALLOWANCE // 2) * 1e6
+
+    with mock.patch.dict(os.environ, FIB_PATCH_TORCH="1"), torch.inference_mode():
+        for _ in range(ROUNDS):
+            stock = cost()
+            with fib_apply.enable_apply():
+                call()
+                first, _, later = cost(), cost(), cost()
+            rounds.append((first - stock, later - stock))
+    return [*map(median, zip(*rounds, strict=True))]
+
+
 def device_memory() -> tuple[float, float]:
     """MiB that serving with apply on holds: of torch's, and of the whole device's."""
 
@@ -149,6 +171,8 @@ def main() -> None:
         print(f"\na miss with an ever-new k_scale: {first:.1f} µs, and then {later:.1f} µs", end="")
         for rows in (1, 64):
             print(f"\nadded to a plan of {rows} requests: {per_plan(rows):.1f} µs", end="")
+    first, later = per_missed_linear()
+    print(f"\na missed linear: {first:.2f} µs, and then {later:.2f} µs", end="")
     times = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(9)]
     print(f"\nimport fib_apply, beyond wrapt and logging: {median(times):.1f} ms")
 

@@ -81,7 +81,7 @@ def test_a_threshold_for_other_rows_is_declined(flashinfer, winning, repeats):
     for _ in range(repeats):
         flashinfer.top_k_mask_logits(logits(5), ks(5))
     hits, _, declines = site.counts()
-    with contextlib.suppress(RuntimeError):  # if that is what flashinfer makes of it
+    with contextlib.suppress(ValueError, RuntimeError):  # if that is what flashinfer makes of it
         flashinfer.top_k_mask_logits(logits(5), ks(6))
     assert site.counts()[0] == hits
     assert site.counts()[2] - declines == {"a threshold has an unexpected shape": 1}

@@ -7,8 +7,10 @@ import torch
 
 from fib_apply.errors import Declined
 from fib_apply.hardware import Gpu
-from fib_apply.kernels.matmul import expert_layer, grouped_gemm, segment_tiles
+from fib_apply.kernels.matmul import expert_layer, fused_experts, grouped_gemm, segment_tiles
 from fib_apply.ops.expert_layer import ACTIVATIONS, ExpertLayer
+from fib_apply.ops.fp8 import E4M3FN
+from fib_apply.ops.fused_experts import SHUFFLED, UP_FIRST, FusedExperts
 from fib_apply.ops.grouped_gemm import GroupedGemm
 from fib_apply.ops.sizes import Case
 from tests.ops import exact_experts as exact
@@ -87,7 +89,7 @@ def test_an_activation_on_small_and_huge_gates(activation):
 
 def test_a_crowded_routing_gives_the_same_bits_sorted_or_not(monkeypatch):
     """With more pairs than a tile, repeated choices, and ids that name no expert."""
-    monkeypatch.setattr(expert_layer, "SORT_STEP", 16)
+    monkeypatch.setattr(expert_layer, "SORT_STEPS", (16, 16))
     torch.manual_seed(0)
     ids = torch.tensor([[2, 2, 2]] * 12 + [[0, -1, 2], [4, -1, 2**32], [3, 0, 2]])
     op = ExpertLayer("float16", 4, 3, 32, 16)
@@ -119,3 +121,23 @@ def test_few_programs_take_all_the_tiles_in_turn(units):
         step.run()
     assert steps[1].grid[0] == steps[2].grid[0] <= max(units, 2)
     assert not op.mismatches("output", got, op.reference(inputs)[0]).any()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": UP_FIRST},
+        {"fp8_dtype": E4M3FN},
+        {"fp8_dtype": E4M3FN, "weights": SHUFFLED, "quantised": True},
+    ],
+    ids=str,
+)
+def test_a_busy_expert_takes_tall_tiles_beside_one_with_few_rows(options):
+    """Gate and up have two blocks of scales each, and some choices name no expert."""
+    torch.manual_seed(0)
+    ids = torch.tensor([[0, 0]] * 33 + [[1, -1]] * 3)
+    op = FusedExperts("bfloat16", 2, 2, 256, 256, **options)
+    config = LAYER_TILES | {"columns": 128, "rows": 64, "depth": 128, "few_depth": 128}
+    inputs = op.inputs(Case(len(ids), pages=ids), CPU)
+    (expected,) = op.reference(inputs)
+    assert not op.mismatches("output", solve(fused_experts, op, config, inputs), expected).any()

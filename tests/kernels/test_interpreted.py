@@ -81,6 +81,23 @@ def random_schedule(seed):
     return op, lengths, draw([1, 3, 4, 7, 12]), config
 
 
+@pytest.mark.parametrize(
+    ("op", "config"),
+    [
+        (GqaDecode("bfloat16", 12, 4, 64, 1), {"team": 2}),
+        (GqaDecode("float16", 32, 2, 64, 5, "HND", 47, 1.5), {"launches": 2}),
+        (GqaDecode("bfloat16", 3, 3, 64, 16), {}),
+    ],
+    ids=["groups of three", "full groups", "an odd number of heads"],
+)
+def test_a_program_attends_two_kv_heads(op, config):
+    lengths = (70, 0, 7)
+    inputs, steps, outputs = decode_launches(op, lengths, units=16, heads=2, **config)
+    assert steps[0].constants["TOGETHER"] == 2 - op.num_kv_heads % 2
+    poison_unused_slots(op, lengths, inputs)
+    assert check_decode(op, lengths, inputs, steps, outputs)
+
+
 @pytest.mark.parametrize("seed", seeds(8, 30, 150))
 def test_a_random_decode_schedule(seed):
     op, lengths, units, config = random_schedule(seed)

@@ -20,7 +20,7 @@ from fib_apply.bench.harness import turns
 from fib_apply.evidence.records import Clock
 
 Calls = Sequence[Callable[[], Any]]
-GRAPH_CALLS = 24
+GRAPH_CALLS, BRIEF_CALLS = 24, 3
 BATCH_MICROSECONDS = 5000  # a timed batch of slow calls is cut short to about this
 REST_FACTOR, LONGEST_REST_MICROSECONDS = 8, 50_000
 HEAD_START_MICROSECONDS = 500  # for the host, whose delays must not count as the device's
@@ -126,10 +126,13 @@ def device_samples(
 
     Sustained arithmetic reaches the power limit, and the clock then wanders by some percent.
     Ratios survive that. For times that repeat too, the GPU is `rested` before each replay.
-    To rank configurations, slow calls are repeated only `briefly`.
+    To rank configurations, slow calls are repeated only `briefly`, but not just once: a call's
+    launch may overlap the one before, and that can cost it 7%.
     """
     once = max(_replay_times([capture(side[0])[0] for side in sides], 1, flush))[0]
-    count = max(min(GRAPH_CALLS, int(BATCH_MICROSECONDS / (8 if briefly else 2) / once)), 1)
+    count = max(min(GRAPH_CALLS, int(BATCH_MICROSECONDS / 2 / once)), 1)
+    if briefly:
+        count = min(count, max(int(BATCH_MICROSECONDS / 8 / once), BRIEF_CALLS))
     graphs = [capture(functools.partial(_repeat, side, count))[0] for side in sides]
     rest = min(REST_FACTOR * once * count, LONGEST_REST_MICROSECONDS) if rested else 0.0
     return [[us / count for us in times] for times in _replay_times(graphs, rounds, flush, rest)]
