@@ -74,6 +74,13 @@ def rows_allocator(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
     return lambda rows: make((rows, *row), *layout)
 
 
+def allocators(like: torch.Tensor) -> Callable[[int], Callable[[], torch.Tensor]]:
+    """For a number of rows that recurs: an allocator that is as quick as `allocator`'s."""
+    usual: Any = allocator(like)
+    (_, *row), *layout = usual.args
+    return lambda rows: functools.partial(usual.func, (rows, *row), *layout, **usual.keywords)
+
+
 def lay_out(values: torch.Tensor, facts: Mapping[str, Any], copies: int = 1) -> list[torch.Tensor]:
     """Copies of `values` with the recorded layout, in one storage."""
     strides: Sequence[int] = facts.get("strides") or values.contiguous().stride()

@@ -30,13 +30,14 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.flashinfer.host_generator import HostGenerator
-from fib_apply.adapters.layouts import lay_out, layout_of, rows_allocator
+from fib_apply.adapters.layouts import allocators, lay_out, layout_of
 from fib_apply.errors import Declined
 from fib_apply.ops.sampling import JOINT, SMALL_K, SUFFIXES, TOP_K_FIRST, USUAL, Filter, Sampling
 from fib_apply.ops.sizes import Case, Size, power_above
 
 MOST_ROWS = 65535  # a grid's second axis
 WIDE_P = 0.8  # from here up, fewer than 3 rows in a million see all eight proposals miss
+Scalars = Callable[..., tuple[int, float, int, int]]
 _NO_GENERATOR = object()
 _signature_of = functools.cache(inspect.signature)  # which each new batch size would pay for
 
@@ -159,26 +160,27 @@ class Sampler(Adapter):
         k_at = int("top_k" in op.per_row)
         p_at = len(tensors) - 1
         launch = bind((x, scratch, out, tensors[k_at], tensors[p_at]), (context[0], 1.0, 0, 0))
-        new, new_scratch = rows_allocator(out), rows_allocator(scratch)
-        scalars = self._scalars(call)
+        new_out, new_scratch = allocators(out), allocators(scratch)
+        scalars_at, vocabulary = self._scalars(call), op.vocab_size
+        sized = functools.cache(lambda rows: (new_out(rows), new_scratch(rows), scalars_at(rows)))
 
         def serve(context: Any, *tensors: Tensor) -> Tensor:
             x, ks, ps = tensors[0], tensors[k_at], tensors[p_at]
-            rows = x.size(0)
-            if p_at and not rows == ks.size(0) == ps.size(0):  # a repeated call is not read
+            rows = x.numel() // vocabulary  # which is quicker than asking for its shape
+            if p_at and not tensors[1].numel() == ps.numel() == rows:  # a repeat is not read
                 _require_one_for_each_row(*tensors)
-            out, supply = new(rows), functools.partial(scalars, rows, *context)
-            launch(x, new_scratch(rows), out, ks, ps, supply=supply)
+            new, scratch, scalars = sized(rows)
+            launch(x, scratch(), out := new(), ks, ps, supply=functools.partial(scalars, *context))
             return out
 
         return serve
 
     def with_function(self, call: Call, function: Function) -> Serve:
-        op, scalars = _op(call), self._scalars(call)
+        op, scalars = _op(call), self._scalars(call)(call.size.rows)
 
         def serve(context: Any, x: Tensor, *per_row: Tensor) -> Tensor:
             _require_one_for_each_row(x, *per_row)
-            k, p, *state = scalars(len(x), *context)
+            k, p, *state = scalars(*context)
             given = dict(zip(op.per_row.split(), per_row, strict=True))
             if "top_k" in given:
                 given["top_k"] = given["top_k"].int()
@@ -189,34 +191,36 @@ class Sampler(Adapter):
 
         return serve
 
-    def _scalars(self, call: Call) -> Callable[..., tuple[int, float, int, int]]:
-        """From rows and a context: k, p, and the seed and offset, by advancing the generator."""
+    def _scalars(self, call: Call) -> Callable[[int], Scalars]:
+        """For so many rows, and from a context: k, p, and the generator's next seed and offset."""
         op = _op(call)
         is_free = op.function == "softmax"
         is_bounded = "min_p" in op.thresholds
-        advance = self._advance(call) if op.draws else None
-        increment = self.increment or op.vocab_size
+        advance, device = self._advance(call) if op.draws else (None, ())
+        each_row = self.increment or op.vocab_size
 
-        def scalars(rows: int, k: int, p: float, generator: Any) -> tuple[int, float, int, int]:
+        def scalars(
+            increment: int, k: int, p: float, generator: Any
+        ) -> tuple[int, float, int, int]:
             if not (is_free or (0 <= p <= 1 if is_bounded else p > 0)):
                 raise Declined(f"{op.thresholds[-1]} is out of range")
             if advance is None or generator is _NO_GENERATOR:
                 return k, float(p), 0, 0
             try:
-                seed, offset = advance(rows * increment, generator)
+                seed, offset = advance(increment, generator, *device)
             except Exception:  # so will flashinfer's own call, and that is the error to show
                 raise Declined("the generator gives no seed") from None
             return k, float(p), seed, offset
 
-        return scalars
+        return lambda rows: functools.partial(scalars, rows * each_row)
 
-    def _advance(self, call: Call) -> Any:
-        """flashinfer's own function, whose default generator and order differ by release."""
+    def _advance(self, call: Call) -> tuple[Any, tuple[torch.device, ...]]:
+        """flashinfer's own function, which differs by release, and any last argument of it."""
         installed = stock_module().get_seed_and_offset
         if "device" not in _signature_of(installed).parameters:
-            return installed
+            return installed, ()
         device = torch.device("cuda", call.device) if call.device >= 0 else torch.device("cpu")
-        return functools.partial(installed, device=device)
+        return installed, (device,)
 
     def snapshot(self, call: Call, context: Any, tensors: Tensors) -> Snapshot:
         op, (k, p, _) = _op(call), context

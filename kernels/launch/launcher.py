@@ -118,7 +118,8 @@ def _direct(
     if not (make := _makers[key]):
         return _ordinary(launches)
     scalars, rules = launches[0].scalars, _rules(launches)
-    grids = functools.cache(lambda rows: [x for rule in rules for x in rule(rows)])
+    row = examples[0].shape[1:].numel()
+    grids = functools.cache(lambda count: [x for rule in rules for x in rule(count // row)])
     fixed = (x for step in launches for x in (*step.grid, *step.scalars))
     return make(lambda: scalars, grids, *fixed)
 
@@ -160,7 +161,7 @@ def _maker(
         calls.append(line_of(compiled, own[:3], (*pointers, *tail), scope, examples))
     if not all(calls):
         return None
-    lines += [f"{', '.join(grids)} = grids(tensor0.size(0))"] * bool(grids)
+    lines += [f"{', '.join(grids)} = grids(tensor0.numel())"] * bool(grids)
     body = "\n        ".join(lines + calls)
     exec(f"def make({', '.join(parameters)}):\n    {body}\n    return launch", scope)
     make: Callable[..., Launcher] = scope["make"]

@@ -75,13 +75,12 @@ def grouped_row(shape, forced: bool):
     return [stock, torchs, ours, floor], [stock / ours, min(stock, torchs) / ours]
 
 
-def fastest_layer(harness: OpHarness, stem: str = "expert_layer"):
+def fastest(harness: OpHarness, stem: str = "expert_layer") -> Candidate:
     kernel, gpu = kernels()[f"fib_apply.{stem}"], hardware.identify(hardware.default_index())
     candidates = [Candidate(kernel.name, kernel.digest, each) for each in kernel.space(gpu.arch)]
     compile_all([launch for each in candidates for launch in harness.launches(each)])
-    sides = [*map(harness.substituted, candidates)]
-    times = times_of(sides)
-    return sides[times.index(min(times))]
+    times = times_of([*map(harness.substituted, candidates)])
+    return candidates[times.index(min(times))]
 
 
 def layer_row(case: Case, forced: bool):
@@ -94,7 +93,7 @@ def layer_row(case: Case, forced: bool):
         for function in (torch_layer, fib_apply.apply(LAYER.name)(torch_layer))
     )
     if forced:
-        ours = fastest_layer(harness)
+        ours = harness.substituted(fastest(harness))
     else:
         require_hits(ours[0])
     got = ours[0]()[0] if forced else ours[0]()

@@ -10,6 +10,8 @@ of the tokens, and in fp8 its rounding of the activations, are done beforehand a
 
 import argparse
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import torch
 import triton.language as tl
@@ -17,12 +19,14 @@ import triton.language as tl
 from fib_apply import hardware
 from fib_apply.bench.harness import timing
 from fib_apply.bench.harness.by_definition import OpHarness
+from fib_apply.candidates.by_name import launches_of
 from fib_apply.evidence.records import installed_versions
+from fib_apply.kernels.launch.launcher import bind
 from fib_apply.ops import fp8
 from fib_apply.ops.fused_experts import FusedExperts
 from fib_apply.ops.sizes import Case
 from tests.benchmarks import server_kernels
-from tests.benchmarks.experts import BYTES_PER_MICROSECOND, fastest_layer, table, times_of
+from tests.benchmarks.experts import BYTES_PER_MICROSECOND, fastest, table, times_of
 
 PLAIN = FusedExperts("bfloat16", 128, 8, 2048, 768)
 LAYERS = {"bf16": PLAIN, "fp8": replace(PLAIN, fp8_dtype=fp8.E4M3FN, quantised=True)}
@@ -74,7 +78,7 @@ def vllm_layer(vllm, op: FusedExperts, inputs):
 def row(vllm, op: FusedExperts, case: Case):
     torch.manual_seed(case.rows)
     harness = OpHarness(op, op.reference, case, for_timing=True)
-    inputs, ours = harness.values, fastest_layer(harness, "fused_experts")
+    inputs, ours = harness.values, harness.substituted(fastest(harness, "fused_experts"))
     theirs = [vllm_layer(vllm, op, each) for each in (inputs, *op.rotations(inputs))]
     (expected,) = op.reference(inputs)
     for got in [ours[0]()[0], *([] if op.fp8_dtype else [theirs[0]()])]:
@@ -83,6 +87,18 @@ def row(vllm, op: FusedExperts, case: Case):
     each_expert = inputs["gate_up_weights"][0].nbytes + inputs["down_weights"][0].nbytes
     floor = len(inputs["topk_ids"].unique()) * each_expert / BYTES_PER_MICROSECOND
     return [stock, time, floor], [stock / time, time / floor]
+
+
+def profile(op: FusedExperts, case: Case) -> str:
+    """What each launch adds to the time of those before it, since launches overlap."""
+    harness = OpHarness(op, op.reference, case, for_timing=True)
+    best, sets = fastest(harness, "fused_experts"), [harness.values, *op.rotations(harness.values)]
+    groups = [launches_of(best, op, [*each.values()])[0] for each in sets]
+    ends = range(1, len(groups[0]) + 1)
+    sides = [[partial(bind(each[:end]), *each[0].tensors) for each in groups] for end in ends]
+    added = (later - earlier for earlier, later in pairwise([0, *times_of(sides)]))
+    steps = zip(groups[0], added, strict=True)
+    return ", ".join(f"{step.kernel.fn.__name__} {us:.1f}" for step, us in steps)
 
 
 def main() -> None:
@@ -101,6 +117,8 @@ def main() -> None:
         for name, op in LAYERS.items():
             rows = ((n, row(vllm, op, Case(n, (among,) * n))) for n in counts)
             table([f"Tokens, {name}, {routing}", *heads], rows)
+            most = Case(counts[-1], (among,) * counts[-1])
+            print(f"\nMicroseconds at {most.rows} tokens: {profile(op, most)}")
 
 
 if __name__ == "__main__":
