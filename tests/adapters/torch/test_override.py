@@ -98,6 +98,7 @@ def test_calls_that_wait_for_a_build_are_no_misses(monkeypatch):
 def test_it_is_back_for_a_capture():
     with substituting(small_products):
         multiply(MANY_ROWS, 2 * ALLOWANCE)
+        assert not overridden()
         with contextlib.suppress(AttributeError, TypeError, RuntimeError):  # it needs no graph
             torch.cuda.CUDAGraph.capture_begin(object())
         assert overridden()
