@@ -63,22 +63,16 @@ def allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
     return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
 
 
-def rows_allocator(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
-    """The same for a contiguous tensor, but with a given number of rows."""
-    usual: Any = allocator(like)
-    make, row, layout = (
-        functools.partial(usual.func, **usual.keywords),
-        like.shape[1:],
-        usual.args[1:],
-    )
-    return lambda rows: make((rows, *row), *layout)
-
-
 def allocators(like: torch.Tensor) -> Callable[[int], Callable[[], torch.Tensor]]:
-    """For a number of rows that recurs: an allocator that is as quick as `allocator`'s."""
+    """The same for a contiguous tensor, for each number of rows."""
     usual: Any = allocator(like)
     (_, *row), *layout = usual.args
     return lambda rows: functools.partial(usual.func, (rows, *row), *layout, **usual.keywords)
+
+
+def rows_allocator(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
+    new = allocators(like)
+    return lambda rows: new(rows)()
 
 
 def lay_out(values: torch.Tensor, facts: Mapping[str, Any], copies: int = 1) -> list[torch.Tensor]:

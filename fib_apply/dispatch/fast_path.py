@@ -6,7 +6,7 @@ enough, and code written for one spelling of a call does that soonest.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ import torch
 from fib_apply.adapters.base import Reading
 from fib_apply.dispatch.route import MISSED, Route, Variant
 
-MOST_REPEATS = 1024
+MOST_REPEATS = 4096
+NEIGHBOURS = 128  # batch sizes on each side that a repeat is entered for, if they share its route
 UNLIKE = object()
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
@@ -57,7 +58,7 @@ class FastPath:
                 repeat = self._written(route, variant, args, kwargs, reading)
                 if len(self.by_size) >= MOST_REPEATS:
                     self.by_size.clear()
-                self.by_size[size] = repeat
+                self.by_size |= dict.fromkeys(_sizes(size, route.span, reading), repeat)
 
     def _written(
         self, route: Route, variant: Variant, args: Arguments, kwargs: Keywords, reading: Reading
@@ -101,6 +102,15 @@ class FastPath:
             names=", ".join(constants),
         )
         return _maker(source)(route, guard, eager, captured, *self._site, **constants)
+
+
+def _sizes(size: int, span: range | None, reading: Reading) -> Iterable[int]:
+    if not span:
+        return [size]
+    batch = reading[2][0]
+    rows, row = len(batch), size // len(batch)
+    least, beyond = max(span.start, rows - NEIGHBOURS), min(span.stop, rows + NEIGHBOURS + 1)
+    return range(least * row, beyond * row, row) if size == batch.nbytes else []
 
 
 def _parts(place: str, value: Any) -> Iterator[tuple[str, Any]]:

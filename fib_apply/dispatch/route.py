@@ -38,7 +38,7 @@ if hasattr(os, "register_at_fork"):  # or a child could inherit it from a thread
 class Route:
     __slots__ = (
         *("adapter", "call", "calls", "choice", "declines", "hits", "live", "record", "refusal"),
-        *("remembering", "replays", "retired", "safeguards", "trials", "variants"),
+        *("remembering", "replays", "retired", "safeguards", "span", "trials", "variants"),
     )
 
     def __init__(
@@ -61,6 +61,7 @@ class Route:
         self.calls = self.hits = self.replays = 0
         self.declines: Counter[str] | None = None
         self.retired = False
+        self.span: range | None = None  # the numbers of rows, if several share it
 
     def take(self, context: Any, tensors: Tensors) -> Any:
         """Trace and serve a call that no variant has matched. Returns its result, or MISSED."""
@@ -93,6 +94,9 @@ class Route:
 
     def settled(self, tensors: Tensors) -> Variant | None:
         """The variant for these tensors, if nothing is left to do but count and serve them."""
+        if self.call and not self.live:
+            _require_plain(tensors)
+            return guard_of(tensors, self.adapter.free_axes(self.call)), _missing, _missing
         return None if self.record or self.remembering else self._variant(tensors)
 
     def trace(self, context: Any, tensors: Tensors) -> None:

@@ -150,6 +150,9 @@ class Site:
                     if result is not MISSED:
                         route.hits += 1
                         return result
+                elif route.span and route.calls % REPEAT_PERIOD in REPEAT_CALLS:
+                    # A sampler runs once a step, so that reading it finds every cache cold.
+                    expect(route, args, kwargs, (key, context, tensors))
             except Due as due:
                 probation = due.probation
             except Exception as error:

@@ -12,13 +12,13 @@ class Spans:
 
     def __init__(self, adapter: Adapter, rows_alike: Callable[[Call], range]) -> None:
         self._adapter, self._rows_alike = adapter, rows_alike
-        self._routes: dict[Hashable, list[tuple[range, Route]]] = defaultdict(list)
+        self._routes: dict[Hashable, list[Route]] = defaultdict(list)
 
     def find(self, key: Hashable) -> Route | None:
         if apart := self._adapter.rows_apart(key):
             rows, rest = apart
-            for span, route in self._routes.get((rest, (rows - 1).bit_length()), ()):
-                if rows in span:
+            for route in self._routes.get(rest, ()):
+                if rows in (route.span or ()):
                     return route
         return None
 
@@ -27,9 +27,9 @@ class Spans:
         apart = self._adapter.rows_apart(key)
         if apart and route.call and not any(each and each.solution for each in route.choice):
             rows, rest = apart
-            self._routes[rest, (rows - 1).bit_length()].append(
-                (self._rows_alike(route.call), route)
-            )
+            alike, most = self._rows_alike(route.call), 1 << (rows - 1).bit_length()
+            route.span = range(max(alike.start, most // 2 + 1), min(alike.stop, most + 1))
+            self._routes[rest].append(route)
 
     def clear(self) -> None:
         self._routes.clear()

@@ -140,15 +140,13 @@ class Table:
         """The numbers of rows, the call's among them, at which the choice is the same."""
         if self._configs.get(call.op.name) is None or withheld(call.op):
             return range(1, sys.maxsize)
-        form = call.form._replace(flags=tuple(call.form.flags))
-        fastest = self._fastest(hardware.identify(call.device).model, call.op, form)
-        return fastest.rows_alike(call.size.rows)
+        return self._fastest(*_subject(call)).rows_alike(call.size.rows)
 
     def lacks(self, call: Call) -> bool:
         """Whether measuring might change the choice: no current evidence bears on the call."""
         if self._configs.get(call.op.name) is None or withheld(call.op):
             return False
-        sweeps, _, barred = self._lineup_for(call)
+        sweeps, _, barred = self.lineup(*_subject(call))
         curves = [curve for sweep in sweeps for _, curve in sweep]
         if not curves:  # a failure or a ban is a verdict too
             return all(each.objection in (CHANGED, ABSENT) for each in barred.values())
@@ -156,16 +154,11 @@ class Table:
 
     def measured_below(self, call: Call) -> int:
         """The most rows, short of the call's, for which no evidence is lacking. At least 1."""
-        sweeps = self._lineup_for(call).sweeps
+        sweeps = self.lineup(*_subject(call)).sweeps
         counts = {rows for sweep in sweeps for _, curve in sweep for rows, _ in curve.points}
         smaller = (call.size._replace(rows=n) for n in counts if n < call.size.rows)
         return max((x.rows for x in smaller if not self.lacks(replace(call, size=x))), default=1)
 
-    def _lineup_for(self, call: Call) -> Lineup:
-        form = call.form._replace(flags=tuple(call.form.flags))
-        return self.lineup(hardware.identify(call.device).model, call.op, form)
-
-    @functools.cached_property
     def _unmounted(self) -> str:
         return absence.why_unmounted(self._own.root)
 
@@ -301,3 +294,9 @@ def _beyond_evidence(
         return None
     usable = (each for each in winners if curves[each].capturable or not captured)
     return next((each for each in usable if each.digest not in switched_off), None)
+
+
+def _subject(call: Call) -> tuple[str, Op, Form]:
+    """What a lineup is kept under."""
+    form = call.form._replace(flags=tuple(call.form.flags))
+    return hardware.identify(call.device).model, call.op, form

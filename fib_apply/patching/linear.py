@@ -43,7 +43,6 @@ class _LinearSite(Site):
         wanted = not self.idle and settings.toggle(ADAPTER.host.setting)
         self._wanted = wanted and available(Feature.LINEAR)
         self._threads.clear()
-        self._allowance, self._credited = 0, self._earned()
         if self._wanted:
             _listen_for_captures()
             self.restore()
@@ -53,7 +52,8 @@ class _LinearSite(Site):
                 usage.note_call()  # or a second line would ask why no call was adapted
 
     def restore(self) -> None:
-        self._allowance = max(self._allowance, ALLOWANCE)
+        # Earlier hits, such as those on the way into a graph, say nothing of the calls to come.
+        self._allowance, self._credited = ALLOWANCE, self._earned()
         if self._wanted and not self._undo:
             try:
                 self._undo = self._override()

@@ -62,6 +62,13 @@ def test_for_a_graph_the_batches_between_two_sizes_get_one_that_loses_at_neither
     assert {*regions[2]} >= {3, 4, 5, 6, 7, 8}
 
 
+def test_for_a_graph_one_that_nearly_ties_has_a_safer_one_measured_beside_it():
+    quick, safe = [10, 10, 10] * 2 + [10, 10, 20.1], [15] * 6 + [12, 12, 19.5]
+    assert chosen(GRID, quick, safe, stock=20, replayed=True)[1] == [3, 4, 5, 6, 7, 8]
+    quick[-1] = 19.6
+    assert list(chosen(GRID, quick, safe, stock=20, replayed=True)) == [0]
+
+
 def test_any_timings_give_at_most_six_and_the_first_covers_everything():
     generator = random.Random(0)
     for replayed in [False, True] * 20:

@@ -59,7 +59,21 @@ def test_each_size_gets_its_own_choice_and_result(flashinfer, winning):
             torch.testing.assert_close(flashinfer.top_k_mask_logits(x, ks(rows)), exact)
         served += [rows] * (site.counts()[0] > hits)
     assert served == [10, 11, 12, 9]
-    assert (len(site.routes), len({*site.routes.values()})) == (7, 3)
+    assert len({*site.routes.values()}) == 3
+
+
+@pytest.mark.parametrize(("first", "other", "counted"), [(9, 11, (1, 0)), (13, 16, (0, 1))])
+def test_a_new_size_is_a_repeat_whether_it_hits_or_misses(
+    flashinfer, winning, first, other, counted
+):
+    site = winning("top_k_mask_logits", logits(9), 4)
+    for _ in range(max(REPEAT_CALLS)):
+        flashinfer.top_k_mask_logits(logits(first), 4)
+    keys, (hits, misses, _) = {*site.routes}, site.counts()
+    kept = flashinfer.top_k_mask_logits(x := logits(other), 4).isfinite()
+    assert kept.equal(x >= x.topk(4).values[:, -1:])
+    assert {*site.routes} == keys
+    assert site.counts()[:2] == (hits + counted[0], misses + counted[1])
 
 
 def test_each_size_advances_the_generator_as_stock_does(flashinfer, winning):

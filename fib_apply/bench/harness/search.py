@@ -11,6 +11,8 @@ from fib_apply.ops.sizes import USUAL_LENGTH, Size
 MOST_FINALISTS = 6
 WORTHWHILE = 1.025  # the least gain, somewhere, that earns another configuration its place
 LOSS_PENALTY = 4.0
+# A quick time that is so close to stock's may yet lose when it is measured in full.
+NEAR_TIE, TIE_WEIGHT = (0.99, 1.02), 10
 HOST_NOISE = 1.15  # host times closer than this are equal: a second launch adds a third
 
 
@@ -19,6 +21,7 @@ class _Unit(NamedTuple):
 
     indices: list[int]
     eager: bool
+    wary: bool = False  # wants the one that is furthest from losing, in case the quickest does
 
 
 def finalists(
@@ -42,6 +45,7 @@ def finalists(
     units = [_Unit(indices, eager) for indices in groups.values() for eager in modes]
     if replayed:  # a batch between two sizes needs one configuration that loses at neither
         units += [_Unit(low + high, False) for low, high in itertools.pairwise(groups.values())]
+        units += [unit._replace(wary=True) for unit in units]
     leanest = min(host.values())
     issue = {config: us if us > leanest * HOST_NOISE else leanest for config, us in host.items()}
 
@@ -49,8 +53,9 @@ def finalists(
         least = issue[config] if unit.eager else 0  # host and device overlap: the slower one counts
         usual = [i for i in unit.indices if sizes[i].length >= USUAL_LENGTH] or unit.indices
         mean = statistics.fmean(math.log(max(times[config][i], least)) for i in usual)
-        loses = replayed and any(times[config][i] > stock[i] * 1.01 for i in unit.indices)
-        return mean + math.log(LOSS_PENALTY) * loses
+        worst = max(times[config][i] / stock[i] for i in unit.indices) if replayed else 0
+        risk = TIE_WEIGHT * (statistics.median([worst, *NEAR_TIE]) - NEAR_TIE[0])
+        return mean + math.log(LOSS_PENALTY) * (worst > 1.01) + risk * unit.wary
 
     def total(chosen: list[int]) -> float:
         return sum(min(cost(config, unit) for config in chosen) for unit in units)

@@ -104,6 +104,15 @@ def test_it_is_back_for_a_capture():
         assert overridden()
 
 
+def test_the_hits_before_a_capture_pay_for_no_miss_after_it():
+    with substituting(small_products):
+        multiply(1, 3 * ALLOWANCE)
+        with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+            torch.cuda.CUDAGraph.capture_begin(object())
+        multiply(MANY_ROWS, ALLOWANCE + 1)
+        assert not overridden()
+
+
 def test_it_is_back_when_a_norm_meets_a_new_small_batch(flashinfer):
     with substituting(small_products, checked=True) as tally:
         multiply(MANY_ROWS, 2 * ALLOWANCE)
