@@ -100,6 +100,7 @@ class Adapter(ABC):
     stateless: ClassVar[bool] = False
     # The one exception: it says that the host itself is calling, which `read` declines.
     called_by_stock: Callable[[], bool] | None = None
+    any_rows: ClassVar[bool] = False  # whether what `with_kernel` returns takes any rows
     parts: ClassVar[tuple[str, ...]] = ()  # if it is a `Chain`: the adapters of its calls
     read: Callable[..., Reading]
 
@@ -126,7 +127,7 @@ class Adapter(ABC):
         return {}
 
     def rows_apart(self, key: Any) -> tuple[int, Hashable] | None:
-        """A key's rows and the rest of it, if what `with_kernel` returns takes any rows."""
+        """A key's rows and the rest of it, for an adapter that takes `any_rows`."""
         return None
 
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:

@@ -87,7 +87,7 @@ def stock_module() -> Any:
 class Sampler(Adapter):
     op_class: ClassVar[type[Sampling]] = Filter
     ignored = ("enable_pdl", "deterministic")
-    stateless = True
+    stateless = any_rows = True
     called_by_stock = staticmethod(functools.partial(getattr, _stock, "running"))
     # The generator's advance for each row. None for the size of the vocabulary.
     increment: ClassVar[int | None] = 32

@@ -82,6 +82,10 @@ class Builder:
                     builds += start(winners, launches, call.device, priority)
                 if wait:
                     ranks.wait(builds + self._for_rows(call.op, call.form, gpu, priority))
+                # Loading a binary can wait for the GPU, so later batches are spared it.
+                for each in (x for x in winners if adapter.any_rows and not x.solution):
+                    with contextlib.suppress(Exception):  # which its own call would meet again
+                        each.prepare(adapter, call, context, tensors, wait=False)
                 if call.op.draws and call.device != hardware.CPU_INDEX:
                     from fib_apply.kernels.launch import background
 

@@ -15,7 +15,7 @@ from fib_apply.adapters.base import Reading
 from fib_apply.dispatch.route import MISSED, Route, Variant
 
 MOST_REPEATS = 4096
-NEIGHBOURS = 128  # batch sizes on each side that a repeat is entered for, if they share its route
+NEIGHBOURS = 256  # batch sizes on each side that a repeat is entered for, if they share its route
 UNLIKE = object()
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]

@@ -1,5 +1,6 @@
 """Lets batch sizes share a route, since opening one takes a few hundred microseconds."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
@@ -8,7 +9,7 @@ from fib_apply.dispatch.route import Route
 
 
 class Spans:
-    """A span has one choice, and crosses no power of two: autotuning must hear of each."""
+    """A span has one choice. One of misses crosses no power of two: autotuning hears of each."""
 
     def __init__(self, adapter: Adapter, rows_alike: Callable[[Call], range]) -> None:
         self._adapter, self._rows_alike = adapter, rows_alike
@@ -27,8 +28,9 @@ class Spans:
         apart = self._adapter.rows_apart(key)
         if apart and route.call and not any(each and each.solution for each in route.choice):
             rows, rest = apart
-            alike, most = self._rows_alike(route.call), 1 << (rows - 1).bit_length()
-            route.span = range(max(alike.start, most // 2 + 1), min(alike.stop, most + 1))
+            span, most = self._rows_alike(route.call), 1 << (rows - 1).bit_length()
+            least, beyond = (2, sys.maxsize) if any(route.choice) else (most // 2 + 1, most + 1)
+            route.span = range(max(span.start, least), min(span.stop, beyond))
             self._routes[rest].append(route)
 
     def clear(self) -> None:

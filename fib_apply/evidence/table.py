@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -56,11 +56,16 @@ class _Fastest:
             self._chosen[key] = Choice(*map(ranges.fastest, verdicts))
         return self._chosen[key]
 
-    def rows_alike(self, rows: int) -> range:
-        if rows in self._rows:
-            return range(rows, rows + 1)
-        edges, place = [0, *self._rows, sys.maxsize], bisect.bisect(self._rows, rows)
-        return range(edges[place] + 1, edges[place + 1])
+    def rows_alike(self, size: Size) -> range:
+        choice = self.at(size)
+
+        def reach(counts: Iterable[int], otherwise: int) -> int:
+            changes = (n for n in counts if self.at(size._replace(rows=n)) != choice)
+            return next(changes, otherwise)
+
+        near = sorted({n + step for n in self._rows for step in (-1, 0, 1)} - {0})
+        below = reach((n for n in reversed(near) if n < size.rows), 0)
+        return range(below + 1, reach((n for n in near if n > size.rows), sys.maxsize))
 
 
 class Table:
@@ -138,9 +143,11 @@ class Table:
 
     def rows_alike(self, call: Call) -> range:
         """The numbers of rows, the call's among them, at which the choice is the same."""
-        if self._configs.get(call.op.name) is None or withheld(call.op):
+        if (config := self._configs.get(call.op.name)) is None or withheld(call.op):
             return range(1, sys.maxsize)
-        return self._fastest(*_subject(call)).rows_alike(call.size.rows)
+        if config.on_miss_policy == "use_def_best":  # which tells a loss from a lack of evidence
+            return range(call.size.rows, call.size.rows + 1)
+        return self._fastest(*_subject(call)).rows_alike(call.size)
 
     def lacks(self, call: Call) -> bool:
         """Whether measuring might change the choice: no current evidence bears on the call."""
@@ -159,6 +166,7 @@ class Table:
         smaller = (call.size._replace(rows=n) for n in counts if n < call.size.rows)
         return max((x.rows for x in smaller if not self.lacks(replace(call, size=x))), default=1)
 
+    @functools.cached_property
     def _unmounted(self) -> str:
         return absence.why_unmounted(self._own.root)
 
@@ -167,7 +175,8 @@ class Table:
         config = self._configs.get(op.name)
         if config is None or withheld(op):
             return {}
-        sweeps = self.lineup(gpu_model, op, form._replace(flags=tuple(form.flags))).sweeps
+        subject = gpu_model, op, form._replace(flags=tuple(form.flags))
+        sweeps, fastest = self.lineup(*subject).sweeps, self._fastest(*subject)
         points = {point for sweep in sweeps for _, curve in sweep for point in curve.points}
         if capacity:  # a graph's choice does not depend on the length
             points = {(rows, UNKNOWN_LENGTH) for rows, _ in points}
@@ -176,8 +185,7 @@ class Table:
             points |= {(1 << power, 1) for power in range(most.bit_length())}
         chosen = defaultdict(list)
         for rows, length in sorted(points):
-            verdicts = weigh_modes(sweeps, Size(rows, length, capacity), self.margin)
-            for candidate in filter(None, dict.fromkeys(map(ranges.fastest, verdicts))):
+            for candidate in filter(None, dict.fromkeys(fastest.at(Size(rows, length, capacity)))):
                 chosen[candidate].append(rows)
         ranked = sorted(chosen, key=lambda each: -len(chosen[each]))
         return {each: chosen[each] for each in config.ahead(ranked)}

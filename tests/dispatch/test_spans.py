@@ -59,7 +59,7 @@ def test_each_size_gets_its_own_choice_and_result(flashinfer, winning):
             torch.testing.assert_close(flashinfer.top_k_mask_logits(x, ks(rows)), exact)
         served += [rows] * (site.counts()[0] > hits)
     assert served == [10, 11, 12, 9]
-    assert len({*site.routes.values()}) == 3
+    assert len({*site.routes.values()}) == 2
 
 
 @pytest.mark.parametrize(("first", "other", "counted"), [(9, 11, (1, 0)), (13, 16, (0, 1))])
@@ -108,3 +108,11 @@ def test_tracing_hears_of_every_size(flashinfer, winning, tmp_path):
             flashinfer.top_k_mask_logits(logits(rows), 4)
     (workloads,) = fib_apply.TraceSet.from_path(tmp_path / "traced").workloads.values()
     assert sorted(each.workload.axes["batch_size"] for each in workloads) == [5, 6, 7]
+
+
+def test_sizes_with_one_winner_share_a_route_across_measured_sizes(flashinfer, winning):
+    site = winning("top_k_mask_logits", logits(3), 4)
+    for rows in (12, 4, 8, 13, 2):
+        flashinfer.top_k_mask_logits(logits(rows), 4)
+    spans = {route.span: any(route.choice) for route in site.routes.values()}
+    assert spans == {range(3, 13): True, range(13, 17): False, range(2, 3): False}
