@@ -15,7 +15,7 @@ FINGERPRINT_OF_TEXT = {
     "03e6a9e89a420590": "1dacf8625d26fe3bc148487e",  # grouped_gemm
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge
-    "9bfb0f48b249cd16": "09231473ab41acee8b8e8f3c",  # mla
+    "9bfb0f48b249cd16": "1ca3b4e218b2391cd4e65a72",  # mla
     "a7de20a8b823174f": "22bf6b2cd81cfc5278ead376",  # prefill
     "5ef0f28e67ed5c79": "a3a13e8a166a817ac9b0a04f",  # rmsnorm
     "996b21d4eae1e20b": "93fa7f24f71e884f0366b13c",  # rope

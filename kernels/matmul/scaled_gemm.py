@@ -1,7 +1,7 @@
 """A product of few rows in fp8. It divides its work into bands and splits as `gemm.py` does.
 
-Hopper adds fp8 products with about 14 bits, so every 128 terms go into a sum in float32. That is
-also where a block's scales apply.
+Hopper adds fp8 products with about 14 bits, so every 128 terms are scaled into a sum in float32.
+`max_num_imprecise_acc` would do that too, but has the assembler wait for each matrix instruction.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +26,16 @@ GROUP = tl.constexpr(BLOCK_SIZE)
 SCALARS = ["rows", "n", "k", "b_stride", "row_pitch", "block_pitch", "width", "splits", "steps"]
 
 
+@triton.jit
+def _launch_dependents_from(turn):  # type: ignore[no-untyped-def]
+    """Once `turn` is not negative. An `if` would keep the loop from being pipelined."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ge.s32 p, $1, 0; mov.u32 $0, 0;"
+        "@p griddepcontrol.launch_dependents; }",
+        "=r,r", [turn], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["a_scale", "b_scale", "bias", *SCALARS, "ahead"])
 def _multiply_scaled(  # type: ignore[no-untyped-def]
     a, b, out, scratch, a_scale, b_scale, bias,
@@ -46,13 +56,11 @@ def _multiply_scaled(  # type: ignore[no-untyped-def]
         if not SHUFFLED:
             prefetch(b + start, b_stride, width, tl.minimum(ahead, end - start) // 2, LANES)
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     if MOST_SPLITS > 1:
         counter = scratch.to(tl.pointer_type(tl.int64)) + tile
         found = tl.load(counter, volatile=True)
 
-    STEP: tl.constexpr = GROUP if SCALING == "block" else DEPTH
-    row, column, term = tl.arange(0, ROWS), tl.arange(0, BAND), tl.arange(0, STEP)[None, :]
+    row, column, term = tl.arange(0, ROWS), tl.arange(0, BAND), tl.arange(0, GROUP)[None, :]
     live_rows, live_columns = first_row + row < rows, column < width
     a += first_row.to(tl.int64) * k
     a += row[:, None] * k + term
@@ -72,8 +80,10 @@ def _multiply_scaled(  # type: ignore[no-untyped-def]
 
     total = tl.zeros([BAND, ROWS], tl.float32)
     for done in tl.range(start, end, DEPTH, num_stages=STAGES):
-        for step in tl.static_range(0, DEPTH, STEP):
-            at = tl.multiple_of(done + step, STEP)
+        if PDL:  # with the last loads, so that the next launch prefetches while memory would idle
+            _launch_dependents_from(done + (STAGES + 1) * DEPTH - end)
+        for step in tl.static_range(0, DEPTH, GROUP):
+            at = tl.multiple_of(done + step, GROUP)
             a_mask, b_mask = live_rows[:, None], live_columns[:, None]
             if not EVEN:
                 a_mask, b_mask = a_mask & (at + term < k), b_mask & (at + term < k)
@@ -83,12 +93,9 @@ def _multiply_scaled(  # type: ignore[no-untyped-def]
             if SCALING == "block":
                 block = at // GROUP if EVEN else tl.minimum(at, k - 1) // GROUP
                 factor = tl.load(a_scale + block * block_pitch, live_rows, 0.0)
-                total += tl.dot(weights, values.T) * (factor * tl.load(b_scale + block))[None, :]
-            else:
-                total = tl.dot(weights, values.T, total, max_num_imprecise_acc=GROUP)
+                scale = (factor * tl.load(b_scale + block))[None, :]
+            total += tl.dot(weights, values.T) * scale
 
-    if SCALING != "block":
-        total *= scale
     if BIAS:
         added = tl.load(bias + column, live_columns, 0.0).to(tl.float32)
         total += tl.where(split == 0, added, 0.0)[:, None]

@@ -140,7 +140,7 @@ DECLINED = {
     ),
     "the batch is not of one product": (
         "tensor",
-        lambda a, b, s, t: function("bmm_fp8")(a.expand(2, M, K), b.T.expand(2, K, N), s, t, BF16),
+        lambda a, b, s, t: function("bmm_fp8")(a.repeat(2, 1, 1), b.repeat(2, 1, 1).mT, s, t, BF16),
     ),
     "the blocks are not 128 by 128": ("block", lambda *x: by_vllm(*x, (72, 128))),
     "isBpreshuffled was given": ("block", lambda *x: by_aiter("_blockscale", *x, BF16, True)),

@@ -54,3 +54,17 @@ def test_drawn_problems_in_fp16(number):
     for step in steps:
         step.run()
     problem.assert_solved(*outputs)
+
+
+@pytest.mark.parametrize("rise", [-0.1, 0.03, 0.3])
+@pytest.mark.parametrize("number", range(len(SPACE)))
+def test_scores_that_climb_or_fall_along_the_keys(number, rise):
+    """Hopper's own kernel rescales a row only once its scores have climbed far enough."""
+    problem = Problem((1000,), (5,), dtype=torch.float16, packed=True)
+    problem.query[..., -1] = 16
+    problem.cache[problem.table[2], 0, -1] = torch.arange(1000).to(problem.cache) * rise
+    config = {**SPACE[number], "max_splits": 1}
+    steps, outputs = mla.from_inputs(problem.op, config, GPU, problem.inputs)
+    for step in steps:
+        step.run()
+    problem.assert_solved(*outputs)

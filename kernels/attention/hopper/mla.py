@@ -1,8 +1,8 @@
 """Latent attention for Hopper, in Gluon, for many heads or queries: 64 rows to a block.
 
-The block's queries and two tiles of the cache fill shared memory. One warp group scores a tile,
-while two others each mix half of the columns of the tile before. Work is divided as in
-`attention/mla.py`, and merged by a second launch.
+The block's queries and two tiles of the cache fill shared memory. One warp group fetches, and one
+scores a tile, while two others each mix half of the columns of the tile before. Work is divided as
+in `attention/mla.py`, and merged by a second launch.
 """
 
 import triton.language as tl
@@ -14,6 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from fib_apply.kernels.attention import attention_tiles as tiles
 from fib_apply.kernels.attention import mla_pieces as pieces
 from fib_apply.kernels.attention.hopper.prefill import (
+    COPIES,
+    GROUP_THREADS,
     PLAIN,
     SWIZZLED,
     _claim,
@@ -25,10 +27,16 @@ from fib_apply.kernels.attention.hopper.prefill import (
 from fib_apply.kernels.attention.mla_merge import ATTEND_UNSPECIALISED as UNSPECIALISED
 from fib_apply.kernels.attention.mla_merge import BLIND, CKV, COUNTERS, KPE, rows_of
 
-SCORE_REGISTERS = gl.constexpr(104)  # of the 168 for each thread that the configuration asks for
-COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+# Of the 128 for each thread that the configuration asks for. The mixing warps get the rest.
+SCORE_REGISTERS, FETCH_REGISTERS = gl.constexpr(120), gl.constexpr(56)
+# A row's `top` may lag this far behind its scores, in base 2. So most tiles shrink no output.
+SLACK = gl.constexpr(8)
+ONE = gl.constexpr(0x3F800000)  # the bits of 1.0
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
+# The assembler allows no instruction more registers than a thread starts with.
+OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
+STORES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
+EACH_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))  # holds all 64 rows
 
 
 @gluon.jit
@@ -46,21 +54,36 @@ def _uniform(value):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _fetch(tiles_ring, rotaries, turn, caches, pages, position, end, CACHE):  # type: ignore[no-untyped-def]
-    """The ring's barrier also covers whatever these threads have begun to copy before."""
-    latent_at = caches[0] + tiles.rows_at(pages, position, CACHE[0], CACHE[1], CACHE[2])
-    rotary_at = caches[1] + tiles.rows_at(pages, position, CACHE[0], CACHE[3], CACHE[4])
-    _fill(tiles_ring[0].index(turn % 2), latent_at, position < end)
-    _fill(rotaries.index(turn % 2), rotary_at, position < end)
-    async_copy.mbarrier_arrive(tiles_ring[1].index(turn % 2), increment_count=False)
+def _fetch(shared, given, caches, block, start, end, HEADS: gl.constexpr, CACHE):  # type: ignore[no-untyped-def]
+    """A ring's barrier also covers whatever these threads have begun to copy before."""
+    nope, pe, latents, rotaries = shared[:4]
+    TOKENS: gl.constexpr = rotaries[0].shape[1]
+    step = gl.arange(0, TOKENS, gl.SliceLayout(1, COPIES))
+    pages = tiles.pages_at(caches[2], start + step, end, CACHE[0])
+    if start < end:
+        within = gl.arange(0, pe.shape[0], gl.SliceLayout(1, COPIES))
+        rows, live = block[0] + within, within < block[1]
+        _fill(nope.index(0), rows_of(given[0], rows, given[1], given[2], HEADS), live)
+        _fill(pe, rows_of(given[3], rows, given[4], given[5], HEADS), live)
+    for turn in range(gl.cdiv(end - start, TOKENS)):
+        position = start + turn * TOKENS + step
+        latent_at = caches[0] + tiles.rows_at(pages, position, CACHE[0], CACHE[1], CACHE[2])
+        rotary_at = caches[1] + tiles.rows_at(pages, position, CACHE[0], CACHE[3], CACHE[4])
+        pages = tiles.pages_at(caches[2], position + TOKENS, end, CACHE[0])
+        _fill(_claim(rotaries, turn)[0], rotary_at, position < end)
+        latent, full = _claim(latents, turn)
+        _fill(latent, latent_at, position < end)
+        async_copy.mbarrier_arrive(full, increment_count=False)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
 
 
 @gluon.jit
-def _score(shared, nope, pe, sums, bounds, scale, HEADS: gl.constexpr):  # type: ignore[no-untyped-def]
-    """Passes on each tile's weights, and leaves the rows' `top` and `total` in `sums`."""
-    tiles_ring, rotaries, weights_ring, shrinks = shared
+def _score(shared, bounds, scale, HEADS: gl.constexpr):  # type: ignore[no-untyped-def]
+    """Passes on each tile's weights, and in one more turn the rows' `top` and `total`."""
+    nope, pe, latents, rotaries, weights_ring, factors, tops = shared
     ROWS: gl.constexpr = pe.shape[0]
-    TOKENS: gl.constexpr = rotaries.shape[1]
+    TOKENS: gl.constexpr = rotaries[0].shape[1]
     first_row, origin, causal = bounds[:3]
     start, end = _uniform(bounds[3]), _uniform(bounds[4])
     member = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
@@ -69,8 +92,9 @@ def _score(shared, nope, pe, sums, bounds, scale, HEADS: gl.constexpr):  # type:
     top = gl.full([ROWS], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
     total = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     blank = gl.zeros([ROWS, TOKENS], gl.float32, SCORES)
-    for turn in range(gl.cdiv(end - start, TOKENS)):
-        latent, rotary = _take(tiles_ring, turn), rotaries.index(turn % 2)
+    weights, shrink, turns = blank, total, gl.cdiv(end - start, TOKENS)
+    for turn in range(turns):
+        latent, rotary = _take(latents, turn), rotaries[0].index(turn % 2)
         hopper.fence_async_shared()
         # Always 0, but a constant would have the compiler hold 32 addresses in registers.
         queries = nope.index((start + turn) >> 31)
@@ -78,40 +102,63 @@ def _score(shared, nope, pe, sums, bounds, scale, HEADS: gl.constexpr):  # type:
             queries, latent.permute((1, 0)), blank, use_acc=False, is_async=True
         )
         scoring = hopper.warpgroup_mma(pe, rotary.permute((1, 0)), scoring, is_async=True)
+        total = total * shrink + gl.sum(weights, 1)  # of the tile before, while this one is scored
         scores = hopper.warpgroup_mma_wait(0, (scoring,)) * scale
         seen = columns[None, :] < (limits - turn * TOKENS)[:, None]
-        top, weights, shrink = tiles.weigh(gl.where(seen, scores, float("-inf")), 1.0, top, True)
+        scores = gl.where(seen, scores, float("-inf"))
+        peak = gl.max(scores, 1)
+        rises = peak > top + SLACK
+        shrink, top = gl.where(rises, gl.exp2(top - peak), 1.0), gl.where(rises, peak, top)
+        weights = gl.exp2(scores - gl.where(top == float("-inf"), 0.0, top)[:, None])
         mix, full = _claim(weights_ring, turn)
         mix.store(weights.to(pe.dtype))
-        shrinks.store(shrink)
+        factors.store(shrink)
         hopper.fence_async_shared()
         tl.debug_barrier()
         mbarrier.arrive(full)
-        total = total * shrink + gl.sum(weights, 1)
-    sums[0].store(top)
-    sums[1].store(total)
+        mbarrier.arrive(rotaries[2].index(turn % 2))
+    _, full = _claim(weights_ring, turns)
+    tops.store(top)
+    factors.store(total * shrink + gl.sum(weights, 1))
+    tl.debug_barrier()
+    mbarrier.arrive(full)
 
 
 @gluon.jit
-def _mix(shared, caches, indices, start, end, CACHE):  # type: ignore[no-untyped-def]
-    """These warps are a tile's last readers, so they also fetch the one that takes its place."""
-    tiles_ring, rotaries, weights_ring, shrinks = shared
-    TOKENS: gl.constexpr = rotaries.shape[1]
-    step = gl.arange(0, TOKENS, gl.SliceLayout(1, COPIES))
-    ROWS: gl.constexpr = shrinks.shape[0]
+def _mix(shared, results, block, turns, split, splits, HEADS: gl.constexpr, LSE: gl.constexpr):  # type: ignore[no-untyped-def]
+    """It also stores the results, which need more registers than its warps have outside it."""
+    nope, pe, latents, _, weights_ring, factors, tops = shared
+    out, out_stride, out_head_stride, lse, empty_lse, partials, partial_lse, split_state = results
+    ROWS: gl.constexpr = pe.shape[0]
     output = gl.zeros([ROWS, CKV], gl.float32, OUTPUT)
-    for turn in range(gl.cdiv(end - start, TOKENS)):
-        later = start + (turn + 2) * TOKENS
-        pages = tiles.pages_at(indices, later + step, end, CACHE[0])
+    for turn in range(turns):
         mix = _take(weights_ring, turn)
-        output *= shrinks.load(gl.SliceLayout(1, OUTPUT))[:, None]
-        output = hopper.warpgroup_mma(mix, tiles_ring[0].index(turn % 2), output)
-        _release(weights_ring, turn)
-        if later < end:
-            _fetch(tiles_ring, rotaries, turn, caches, pages, later + step, end, CACHE)
-    async_copy.commit_group()
-    async_copy.wait_group(0)
-    return (output,)
+        if _uniform(gl.min(factors.load(EACH_WARP).to(gl.int32, bitcast=True), 0)) < ONE:
+            output *= factors.load(gl.SliceLayout(1, OUTPUT))[:, None]
+        output = hopper.warpgroup_mma(mix, latents[0].index(turn % 2), output)
+        _release(latents, turn)
+        mbarrier.arrive(weights_ring[2].index(0))
+    _take(weights_ring, turns)
+    top, total = [each.load(gl.SliceLayout(1, OUTPUT)) for each in (tops, factors)]
+    blind = gl.where(splits == 1, empty_lse, BLIND)
+    result, top = tiles.finish(top, total, output, top != float("-inf"), 1.0, blind)
+    nope.index(0).store(result.to(pe.dtype))  # no other room is left for changing its layout
+    tl.debug_barrier()
+    result, top = nope.index(0).load(STORES), gl.convert_layout(top, gl.SliceLayout(1, STORES))
+    within = gl.arange(0, ROWS, gl.SliceLayout(1, STORES))
+    rows, live = block[0] + within, within < block[1]
+    dims = gl.arange(0, CKV, gl.SliceLayout(0, STORES))[None, :]
+    if splits == 1:
+        at = rows_of(out, rows, out_stride, out_head_stride, HEADS)
+        gl.store(at[:, None] + dims, result, live[:, None])
+        if LSE:
+            gl.store(lse + rows, top, live)
+    else:
+        place = block[2] * ROWS + within
+        gl.store(partials + place[:, None] * CKV + dims, result, live[:, None])
+        gl.store(partial_lse + place, top, live)
+        if split == 0:
+            gl.store(split_state + COUNTERS + rows, place * 256 + splits - 1, live)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALISED)
@@ -148,59 +195,27 @@ def attend(  # type: ignore[no-untyped-def]
         piece, split, splits, queries, keys, causal, HEADS, ROWS, TOKENS
     )
     start, end = _uniform(start), _uniform(end)
-    step = gl.arange(0, TOKENS, gl.SliceLayout(1, COPIES))
-    pages = [tiles.pages_at(indices, start + n * TOKENS + step, end, PAGE) for n in (0, 1)]
 
     dtype: gl.constexpr = q_nope.dtype.element_ty
     nope = gl.allocate_shared_memory(dtype, [1, ROWS, CKV], SWIZZLED)
     pe = gl.allocate_shared_memory(dtype, [ROWS, KPE], SWIZZLED)
-    tiles_ring = _ring(gl.allocate_shared_memory(dtype, [2, TOKENS, CKV], SWIZZLED), 256, 1)
-    rotaries = gl.allocate_shared_memory(dtype, [2, TOKENS, KPE], SWIZZLED)
+    latents = _ring(gl.allocate_shared_memory(dtype, [2, TOKENS, CKV], SWIZZLED), GROUP_THREADS, 1)
+    rotaries = _ring(gl.allocate_shared_memory(dtype, [2, TOKENS, KPE], SWIZZLED), 1, 1)
     weights_ring = _ring(gl.allocate_shared_memory(dtype, [1, ROWS, TOKENS], SWIZZLED), 1, 1)
-    vectors = [gl.allocate_shared_memory(gl.float32, [ROWS], PLAIN) for _ in (0, 1, 2)]
-    tl.debug_barrier()  # the rings' barriers are ready
-
-    within = gl.arange(0, ROWS, gl.SliceLayout(1, COPIES))
-    rows, live = first_query * HEADS + first_row + within, first_row + within < queries * HEADS
-    _fill(nope.index(0), rows_of(q_nope, rows, nope_stride, nope_head_stride, HEADS), live)
-    _fill(pe, rows_of(q_pe + PE_OFFSET, rows, pe_stride, pe_head_stride, HEADS), live)
+    factors, tops = [gl.allocate_shared_memory(gl.float32, [ROWS], PLAIN) for _ in (0, 1)]
+    shared = (nope, pe, latents, rotaries, weights_ring, factors, tops)
+    # Its first row, how many of the request's rows are left from there, and its slot.
+    block = (first_query * HEADS + first_row, queries * HEADS - first_row, slot + piece)
+    given = (q_nope, nope_stride, nope_head_stride, q_pe + PE_OFFSET, pe_stride, pe_head_stride)
+    results = (out, out_stride, out_head_stride, lse, empty_lse, partials, partial_lse, split_state)
     CACHE: gl.constexpr = (PAGE, CKV_PAGE, CKV_TOKEN, KPE_PAGE, KPE_TOKEN)
-    caches = (ckv, kpe + KPE_OFFSET)
-    for n in gl.static_range(2):
-        if start + n * TOKENS < end:
-            position = start + n * TOKENS + step
-            _fetch(tiles_ring, rotaries, n, caches, pages[n], position, end, CACHE)
-    shared, sums = (tiles_ring, rotaries, weights_ring, vectors[0]), (vectors[1], vectors[2])
-    (output,) = gl.warp_specialize(
+    caches, turns = (ckv, kpe + KPE_OFFSET, indices), gl.cdiv(end - start, TOKENS)
+    gl.warp_specialize(
         [
-            (_mix, (shared, caches, indices, start, end, CACHE)),
-            (
-                _score,
-                (shared, nope, pe, sums, (first_row, origin, causal, start, end), scale, HEADS),
-            ),
+            (_mix, (shared, results, block, turns, split, splits, HEADS, LSE)),
+            (_score, (shared, (first_row, origin, causal, start, end), scale, HEADS)),
+            (_fetch, (shared, given, caches, block, start, end, HEADS, CACHE)),
         ],
-        [4],
-        [SCORE_REGISTERS],
+        [4, 4],
+        [SCORE_REGISTERS, FETCH_REGISTERS],
     )
-    for n in gl.static_range(2):  # their memory is used again below
-        mbarrier.invalidate(tiles_ring[1].index(n))
-        mbarrier.invalidate(tiles_ring[2].index(n))
-        mbarrier.invalidate(weights_ring[1 + n].index(0))
-
-    top, total = [each.load(gl.SliceLayout(1, OUTPUT)) for each in sums]
-    blind = gl.where(splits == 1, empty_lse, BLIND)
-    result, top = tiles.finish(top, total, output, top != float("-inf"), 1.0, blind)
-    result = gl.convert_layout(result.to(dtype), COPIES)
-    top = gl.convert_layout(top, gl.SliceLayout(1, COPIES))
-    dims = gl.arange(0, CKV, gl.SliceLayout(0, COPIES))[None, :]
-    if splits == 1:
-        at = rows_of(out, rows, out_stride, out_head_stride, HEADS)
-        gl.store(at[:, None] + dims, result, live[:, None])
-        if LSE:
-            gl.store(lse + rows, top, live)
-    else:
-        place = (slot + piece) * ROWS + within
-        gl.store(partials + place[:, None] * CKV + dims, result, live[:, None])
-        gl.store(partial_lse + place, top, live)
-        if split == 0:
-            gl.store(split_state + COUNTERS + rows, place * 256 + splits - 1, live)
