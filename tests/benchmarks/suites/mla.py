@@ -48,7 +48,8 @@ def mla_large(_: Path) -> Iterator[Shape]:
         lengths = "1x512 1x32768 16x1024 64x1024 64x4096 1x32768+63x128"
         yield from decodes(f"MLA decode, 128 heads, {backend}", wide, lengths, backend, (), True)
         yield from against(backend, "MLA prefill", PREFILL, "1x1024 1x4096 8x512 1x512/8192")
-    yield from decodes("MLA decode, fp8", narrow, "1x512 16x1024 64x4096", "fa3", (), True)
+        lengths = "1x512 16x1024 64x4096"
+        yield from decodes(f"MLA decode, fp8, {backend}", narrow, lengths, backend, (), True)
 
 
 def mla_corpus(root: Path) -> Iterator[Shape]:
