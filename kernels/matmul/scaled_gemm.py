@@ -28,7 +28,7 @@ SCALARS = ["rows", "n", "k", "b_stride", "row_pitch", "block_pitch", "width", "s
 
 @triton.jit
 def _launch_dependents_from(turn):  # type: ignore[no-untyped-def]
-    """Once `turn` is not negative. An `if` would keep the loop from being pipelined."""
+    """Once `turn` is not negative, and without a branch."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ge.s32 p, $1, 0; mov.u32 $0, 0;"
         "@p griddepcontrol.launch_dependents; }",

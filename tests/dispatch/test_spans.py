@@ -1,11 +1,13 @@
 """Batch sizes of a sampler share a route, and each still gets its own choice and result."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 import fib_apply
+from fib_apply.candidates.candidate import Candidate
 from fib_apply.dispatch import active
 from fib_apply.dispatch.site import REPEAT_CALLS
 from fib_apply.hardware import default_index, identify
@@ -116,3 +118,19 @@ def test_sizes_with_one_winner_share_a_route_across_measured_sizes(flashinfer, w
         flashinfer.top_k_mask_logits(logits(rows), 4)
     spans = {route.span: any(route.choice) for route in site.routes.values()}
     assert spans == {range(3, 13): True, range(13, 17): False, range(2, 3): False}
+
+
+def test_a_first_call_also_loads_the_winners_of_other_sizes(flashinfer, winning, tmp_path):
+    name, gpu = "top_k_mask_logits", identify(default_index())
+    site = winning(name, logits(3), 4)
+    call = site.adapter.describe(site.read(logits(3), 4)[0])
+    usual = kernels()[KERNELS[name]].space(gpu.arch)[0]
+    other = {**usual, "programs_per_unit": usual["programs_per_unit"] + 1}
+    facts = {"op": call.op.constants, "form": [*call.form], "gpu": gpu.model}
+    Dataset(tmp_path).measure(KERNELS[name], 32, config=other, **facts)
+    fib_apply.enable_apply(tmp_path)
+    with mock.patch.object(
+        Candidate, "prepare", autospec=True, side_effect=Candidate.prepare
+    ) as prepare:
+        flashinfer.top_k_mask_logits(logits(3), 4)
+    assert other in [each.args[0].config for each in prepare.call_args_list]
