@@ -12,10 +12,10 @@ FINGERPRINT_OF_TEXT = {
     "c39dee12d95cf847": "1b1379ac43d20074ba5a4ba2",  # append
     "ed5ae2c0c603faa8": "c1549f88a377e9af73ff89c7",  # gemm
     "1edcec375c00af46": "e496e5ec65bdc050d49474ef",  # gqa_decode
-    "03e6a9e89a420590": "1dacf8625d26fe3bc148487e",  # grouped_gemm
+    "03e6a9e89a420590": "12f3d1ae511298e6da81e392",  # grouped_gemm
     "4210e1ef647b6aba": "2ddd9e0e6687f606bd71ee23",  # layernorm
     "f8080e461db70dc2": "b19f82552956b421017186f5",  # merge
-    "9bfb0f48b249cd16": "1ca3b4e218b2391cd4e65a72",  # mla
+    "9bfb0f48b249cd16": "b2e1a7ef21f3ccbaf5d9eced",  # mla
     "a7de20a8b823174f": "22bf6b2cd81cfc5278ead376",  # prefill
     "5ef0f28e67ed5c79": "a3a13e8a166a817ac9b0a04f",  # rmsnorm
     "996b21d4eae1e20b": "93fa7f24f71e884f0366b13c",  # rope

@@ -118,9 +118,9 @@ def _attend(  # type: ignore[no-untyped-def]
     if XCDS > 1:  # Programs go round the chiplets. Neighbouring pieces share keys, and so an L2.
         turn, chiplet = program // XCDS, program % XCDS
         program = (turn // XCDS * XCDS + chiplet) * XCDS + turn % XCDS
-    request, piece, share, slot = pieces.locate(
-        program, all_blocks, all_tiles, units, min_tiles, max_splits
-    )
+    share = pieces.share_of(all_blocks, all_tiles, units, min_tiles, max_splits)
+    all_pieces = all_blocks * pieces.splits_of(all_tiles, share, max_splits)
+    request, piece, slot = pieces.locate(program, all_blocks, all_pieces)
     if request >= batch:
         return
     first_query, queries, keys = pieces.extent(
@@ -311,7 +311,7 @@ def launches(
     if "hopper" in config:
         from fib_apply.kernels.attention.hopper import mla as hopper
 
-        kernel = hopper.attend
+        kernel, grid = hopper.attend, (min(grid[0], gpu.compute_units), 1, 1)
     own = {name: constants[name] for name in kernel.arg_names if name in constants}
     steps = [Launch(kernel, grid, tensors, 6, scalars, own, config)]
     if not one_launch:

@@ -79,13 +79,10 @@ def span(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def locate(  # type: ignore[no-untyped-def]
-    piece, blocks, tiles, units, min_tiles, max_splits, GLUON: tl.constexpr = False
+def share_of(  # type: ignore[no-untyped-def]
+    blocks, tiles, units, min_tiles, max_splits, GLUON: tl.constexpr = False
 ):
-    """From each request's blocks and tiles: a piece's request, and its number in that request.
-
-    Then the share, and the request's first slot. A piece past the last has a request past the last.
-    """
+    """The most tiles in a piece, from each request's blocks and tiles."""
     mean = tl.sum(blocks.to(tl.float32) * tiles.to(tl.float32)) / units
     share = tl.maximum(tl.ceil(2 * mean).to(tl.int32), min_tiles)
     if GLUON and blocks.shape[0] <= 256:  # as below, without a second axis to lay out
@@ -98,8 +95,16 @@ def locate(  # type: ignore[no-untyped-def]
         shares = tl.maximum(tried.to(tl.int32), min_tiles)
         counts = tl.sum(blocks[:, None] * splits_of(tiles[:, None], shares[None, :], max_splits), 0)
         share = tl.min(tl.where(counts <= units, shares, share))
-    pieces = blocks * splits_of(tiles, share, max_splits)
+    return share
+
+
+@triton.jit
+def locate(piece, blocks, pieces):  # type: ignore[no-untyped-def]
+    """A piece's request, its number in that request, and the request's first slot.
+
+    A piece past the last has a request past the last.
+    """
     before = tl.cumsum(pieces) <= piece
     passed = tl.where(before, pieces, 0)
     first_slot = tl.sum(tl.where(pieces > blocks, passed, 0))
-    return tl.sum(before.to(tl.int32)), piece - tl.sum(passed), share, first_slot
+    return tl.sum(before.to(tl.int32)), piece - tl.sum(passed), first_slot

@@ -9,7 +9,8 @@ The scales are those of `fused_experts.py`'s weights in fp8, and otherwise None.
 each program rounds its own rows to fp8. With many, a launch ahead of each product does that once.
 
 Each launch starts while the one before it runs, and finds its work before it waits. Also fetching
-its weights into L2 meanwhile was slower on an H100, by 0.2 to 6 µs of 34.
+weights into L2 meanwhile was no faster on an H100. Down lets the next launch start only after its
+product, since programs that start on a full GPU crowd onto the few units that have room.
 """
 
 from collections.abc import Mapping
@@ -55,11 +56,15 @@ def _product(  # type: ignore[no-untyped-def]
     K: tl.constexpr, DEPTH: tl.constexpr, SHUFFLED: tl.constexpr, LARGEST: tl.constexpr,
 ):  # fmt: skip
     """`matrix` points at these lines of weights, and `x` and `x_scale` at the rows."""
-    if scales is not None:
+    if scales is None:
+        result = tiles.product(matrix, real, x, real_rows, K, 1, DEPTH, SHUFFLED)
+    else:
         scales += line // GROUP * (K // GROUP)
-    return tiles.product(
-        matrix, real, x, real_rows, K, 1, DEPTH, SHUFFLED, scales, x_scale, LARGEST
-    )
+        result = tiles.product(
+            matrix, real, x, real_rows, K, 1, GROUP.value, SHUFFLED, scales, x_scale, LARGEST,
+            DEPTH // GROUP.value,
+        )  # fmt: skip
+    return result
 
 
 @triton.jit
@@ -74,6 +79,8 @@ def _tile(  # type: ignore[no-untyped-def]
     rank, real_rows = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
     if SORTED:
         pair = tl.load(order + rank, real_rows, 0).to(tl.int64)
+    elif ranks.shape[0] == 1:
+        pair = tl.zeros([ROWS], tl.int64) + first
     else:
         pair = tl.sum((ranks[None, :] <= rank[:, None]).to(tl.int32), 1).to(tl.int64)
     SHUFFLED: tl.constexpr = LAYOUT == "shuffled"
@@ -107,6 +114,8 @@ def _tile(  # type: ignore[no-untyped-def]
         result = _product(
             matrix, real, line, scales, source, x_scale, real_rows, K, DEPTH, SHUFFLED, LARGEST
         )
+    if PDL and FUNCTION is None:
+        tl.extra.cuda.gdc_launch_dependents()
     if FUNCTION is not None:
         gate, up = tl.split(tl.reshape(result, [ROWS, half, 2]))
         if LAYOUT == "up_first":
@@ -138,7 +147,6 @@ def _project(  # type: ignore[no-untyped-def]
     # Later launches start only after this one has waited, so they may read the routing at once.
     if PDL and not DOWN:
         tl.extra.cuda.gdc_wait()
-    if PDL:
         tl.extra.cuda.gdc_launch_dependents()
     each = tl.arange(0, SEARCH)
     if SORTED:
@@ -151,6 +159,9 @@ def _project(  # type: ignore[no-untyped-def]
         if SORTED:
             expert, first, count = tiles.find_tile(slot, starts, ends - starts, ROWS)
             ranks = each  # unused
+        elif SEARCH == 1:  # each of a single token's pairs is a tile
+            expert, first, ranks = tl.load(ids + slot).to(tl.int64), slot, each
+            count = ((expert >= 0) & (expert < EXPERTS)).to(tl.int32)
         else:
             expert = tl.load(ids + slot).to(tl.int64)
             same = (tl.load(ids + each, each < pairs, -1) == expert).to(tl.int32)
@@ -218,8 +229,6 @@ def _down_and_sum(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """A few columns of all one token's experts, as one tile. Tokens share weights only in L2."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
     lines = tl.arange(0, CHOICES * COLUMNS)
     choice, column = lines // COLUMNS, first + lines % COLUMNS
     expert = tl.load(ids + token * TOP_K + choice, choice < TOP_K, -1).to(tl.int64)
@@ -237,6 +246,8 @@ def _down_and_sum(  # type: ignore[no-untyped-def]
     result = _product(
         matrix, real, line, down_scale, inner, None, rows < TOP_K, K, DEPTH, SHUFFLED, LARGEST
     )
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
     # Every choice has met every expert. Keep each with its own.
     result = tl.sum(tl.where((rows[:, None] == choice) & real, result, 0.0), 0)
     terms = tl.reshape(result.to(out.dtype.element_ty).to(tl.float32) * share, [CHOICES, COLUMNS])
@@ -265,9 +276,11 @@ def launches(
     layer: dict[str, Any] = {"EXPERTS": op.num_experts, "TOP_K": op.top_k}
     pdl = config.get("pdl", 0)
     sort = pairs > config["unsorted_pairs"]
-    search = triton.next_power_of_2(op.num_experts if sort else config["unsorted_pairs"])
+    searched = op.num_experts if sort else 1 if tokens == 1 else config["unsorted_pairs"]
+    search = triton.next_power_of_2(searched)
     slots = tiles.most_tiles(pairs, op.num_experts, config["rows"]) if sort else pairs
     down = {**config, "num_stages": config.get("down_stages", config["num_stages"])}
+    down["few_depth"] = config.get("down_depth", config.get("few_depth", config["depth"]))
     resident = config.get("per_unit", 0) * gpu.compute_units
     one_warp, four_warps = ({"num_warps": warps, "pdl": pdl} for warps in (1, 4))
     rounds = sort and largest is not None
@@ -287,7 +300,7 @@ def launches(
         work = {"N": n, "K": k, "FUNCTION": function, "SORTED": sort, "SEARCH": search}
         work |= (gate_up_stored if function else down_stored) | {"STRIDE": stride}
         work["ROUNDED"] = rounds_input if function else rounds
-        return launch(_project, grid, options, **work, **layer, **tiles.tile_shapes(config, k))
+        return launch(_project, grid, options, **work, **layer, **tiles.tile_shapes(options, k))
 
     def rounding(rows: int, k: int, of_input: bool) -> Launch:
         options = four_warps if k > 1024 else one_warp
@@ -299,7 +312,7 @@ def launches(
     steps.append(projection(config, inner, hidden, op.activation))
     if pairs <= config["fused_pairs"] and choices <= MOST_FUSED_CHOICES:
         last, options, columns = _down_and_sum, down, config["columns"] // choices
-        layer |= {"K": inner, "DEPTH": tiles.tile_shapes(config, inner)["FEW_DEPTH"], **down_stored}
+        layer |= {"K": inner, "DEPTH": tiles.tile_shapes(down, inner)["FEW_DEPTH"], **down_stored}
         layer["CHOICES"] = choices
     else:
         steps += [rounding(pairs, inner, False)] if rounds else []

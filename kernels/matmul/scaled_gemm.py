@@ -26,16 +26,6 @@ GROUP = tl.constexpr(BLOCK_SIZE)
 SCALARS = ["rows", "n", "k", "b_stride", "row_pitch", "block_pitch", "width", "splits", "steps"]
 
 
-@triton.jit
-def _launch_dependents_from(turn):  # type: ignore[no-untyped-def]
-    """Once `turn` is not negative, and without a branch."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ge.s32 p, $1, 0; mov.u32 $0, 0;"
-        "@p griddepcontrol.launch_dependents; }",
-        "=r,r", [turn], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
-
-
 @triton.jit(do_not_specialize=["a_scale", "b_scale", "bias", *SCALARS, "ahead"])
 def _multiply_scaled(  # type: ignore[no-untyped-def]
     a, b, out, scratch, a_scale, b_scale, bias,
@@ -80,8 +70,9 @@ def _multiply_scaled(  # type: ignore[no-untyped-def]
 
     total = tl.zeros([BAND, ROWS], tl.float32)
     for done in tl.range(start, end, DEPTH, num_stages=STAGES):
-        if PDL:  # with the last loads, so that the next launch prefetches while memory would idle
-            _launch_dependents_from(done + (STAGES + 1) * DEPTH - end)
+        # With the last loads, so that the next launch prefetches while memory would idle.
+        if PDL and done + (STAGES + 1) * DEPTH >= end:
+            tl.extra.cuda.gdc_launch_dependents()
         for step in tl.static_range(0, DEPTH, GROUP):
             at = tl.multiple_of(done + step, GROUP)
             a_mask, b_mask = live_rows[:, None], live_columns[:, None]

@@ -38,6 +38,7 @@ def product(  # type: ignore[no-untyped-def]
     weight_scales=None,
     x_scales=None,
     LARGEST: tl.constexpr = None,
+    UNROLL: tl.constexpr = None,
 ):
     """Rows by columns, in float32. `weights` and `x` point at the first term of each.
 
@@ -55,7 +56,7 @@ def product(  # type: ignore[no-untyped-def]
         next_scale = tl.load(weight_scales, real_columns, 0.0)
     if x_scales is not None:
         next_x_scale = tl.load(x_scales, real_rows, 0.0)
-    for done in range(0, K, DEPTH):
+    for done in tl.range(0, K, DEPTH, loop_unroll_factor=UNROLL):
         wanted, given = real_columns[:, None], real_rows[None, :]
         if K % DEPTH:
             wanted, given = (

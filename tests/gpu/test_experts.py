@@ -7,11 +7,15 @@ from fib_apply import hardware
 from fib_apply.kernels.launch.catalog import kernels
 from fib_apply.kernels.launch.launcher import bind
 from fib_apply.ops.expert_layer import ExpertLayer
+from fib_apply.ops.fp8 import E4M3FN
+from fib_apply.ops.fused_experts import FusedExperts
 from fib_apply.ops.grouped_gemm import GroupedGemm, spread
 from fib_apply.ops.sizes import Case
 
 CUDA = torch.device("cuda")
-GROUPED, LAYER = (kernels()[f"fib_apply.{stem}"] for stem in ("grouped_gemm", "expert_layer"))
+GROUPED, LAYER, FUSED = (
+    kernels()[f"fib_apply.{stem}"] for stem in ("grouped_gemm", "expert_layer", "fused_experts")
+)
 GPU = hardware.identify(hardware.default_index())
 
 
@@ -62,4 +66,16 @@ def test_a_captured_layer_is_right_for_other_routings(tokens, config):
     partial = torch.randint(-2, 26, (tokens, 6))
     cases = [Case(tokens), Case(tokens, (6,) * tokens), Case(tokens, pages=partial)]
     graph, chain = captured_chain(LAYER, op, config, op.inputs(cases[0], CUDA), "hidden_states")
+    assert_replays(op, graph, chain, cases)
+
+
+@pytest.mark.parametrize("config", FUSED.space(GPU.arch))
+@pytest.mark.parametrize("tokens", [1, 10, 40])
+def test_a_captured_layer_in_fp8_with_odd_numbers_of_blocks(tokens, config):
+    torch.manual_seed(0)
+    op = FusedExperts("bfloat16", 24, 6, 640, 384, fp8_dtype=E4M3FN)
+    if refusal := FUSED.module.refusal(op, GPU):
+        pytest.skip(refusal)
+    cases = [Case(tokens), Case(tokens, (6,) * tokens)]
+    graph, chain = captured_chain(FUSED, op, config, op.inputs(cases[0], CUDA), "hidden_states")
     assert_replays(op, graph, chain, cases)

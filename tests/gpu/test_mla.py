@@ -68,3 +68,27 @@ def test_scores_that_climb_or_fall_along_the_keys(number, rise):
     for step in steps:
         step.run()
     problem.assert_solved(*outputs)
+
+
+MANY_PIECES = {
+    "prompts": ((700, 0, 64, 1, 300, 90), (700, 3, 64, 0, 5, 200)),
+    "split decodes": ((40000, *[70, 0, 1, 200] * 40), ()),
+    "the largest batch": ((5000, *[3, 0, 65] * 682), ()),
+}
+
+
+@pytest.mark.parametrize("name", MANY_PIECES)
+@pytest.mark.parametrize("number", range(len(SPACE)))
+def test_more_pieces_than_compute_units_leave_the_counters_at_zero(number, name):
+    """Hopper's own programs draw piece after piece, some of them without keys."""
+    problem = Problem(*MANY_PIECES[name], page_size=16)
+    steps, outputs = mla.from_inputs(problem.op, SPACE[number], GPU, problem.inputs)
+    results = []
+    for _ in range(20):
+        outputs[0].fill_(torch.nan)
+        for step in steps:
+            step.run()
+        results.append(outputs[0].clone())
+    assert all(each.equal(results[0]) for each in results)
+    assert not steps[0].tensors[-1].any()
+    problem.assert_solved(*outputs)

@@ -141,3 +141,20 @@ def test_a_busy_expert_takes_tall_tiles_beside_one_with_few_rows(options):
     inputs = op.inputs(Case(len(ids), pages=ids), CPU)
     (expected,) = op.reference(inputs)
     assert not op.mismatches("output", solve(fused_experts, op, config, inputs), expected).any()
+
+
+@pytest.mark.parametrize("fused_pairs", [0, 4])
+def test_a_single_token_with_a_repeated_choice_and_one_that_names_no_expert(fused_pairs):
+    torch.manual_seed(0)
+    op = ExpertLayer("bfloat16", 3, 4, 24, 40)
+    inputs = op.inputs(Case(1, pages=torch.tensor([[2, 3, 0, 2]])), CPU)
+    got = solve(expert_layer, op, LAYER_TILES | {"fused_pairs": fused_pairs}, inputs)
+    exact.assert_layer(got, exact.layer(**inputs))
+
+
+def test_two_blocks_of_fp8_at_a_time_keep_their_own_scales():
+    torch.manual_seed(0)
+    op = FusedExperts("bfloat16", 2, 2, 384, 256, fp8_dtype=E4M3FN)
+    inputs, config = op.inputs(Case(2), CPU), LAYER_TILES | {"columns": 128, "fp8_depth": 256}
+    (expected,) = op.reference(inputs)
+    assert not op.mismatches("output", solve(fused_experts, op, config, inputs), expected).any()

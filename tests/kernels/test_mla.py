@@ -23,9 +23,10 @@ CONFIG = kernels()["fib_apply.mla"].space("portable")[0]
 @triton.jit
 def _locate(blocks, tiles, found, units):
     each = tl.arange(0, 64)
-    request, _, share, _ = mla_pieces.locate(
-        tl.load(found), tl.load(blocks + each), tl.load(tiles + each), units, 1, 256
-    )
+    blocks, tiles = tl.load(blocks + each), tl.load(tiles + each)
+    share = mla_pieces.share_of(blocks, tiles, units, 1, 256)
+    pieces = blocks * mla_pieces.splits_of(tiles, share, 256)
+    request, _, _ = mla_pieces.locate(tl.load(found), blocks, pieces)
     tl.store(found, request)
     tl.store(found + 1, share)
 
