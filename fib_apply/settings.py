@@ -3,9 +3,9 @@
 import contextlib
 import fnmatch
 import logging
-import math
 import os
 from pathlib import Path
+from typing import TypeVar
 
 from fib_apply.log import warn_once
 
@@ -23,27 +23,19 @@ METRICS = "FIB_METRICS"
 DATASET_PATH, CACHE_PATH = "FIB_DATASET_PATH", "FIB_CACHE_PATH"
 WORKLOADS, BLOB_MIB = "FIB_MAX_WORKLOADS", "FIB_MAX_BLOB_MIB"
 DEFAULT_MIN_SPEEDUP = 1.02
-DEFAULT_AUTOTUNE_SECONDS = 120
 EXIT_SECONDS = 2.0  # for the dataset's lock. What is not written by then stays in its journal
 JOURNAL_PREFIX = "fib-apply-journal-"  # then the parent's process id
 # flashinfer-bench's four are among these.
 VARIABLES = (
     *(APPLY, TRACING, SAMPLING, PATCH_TORCH, INCLUDE, EXCLUDE, MIN_SPEEDUP, LOG_LEVEL, VERIFY),
-    *(
-        DATASET_PATH,
-        CACHE_PATH,
-        WORKLOADS,
-        BLOB_MIB,
-        TRUST_PLAN,
-        METRICS,
-        AUTOTUNE,
-        AUTOTUNE_SECONDS,
-    ),
+    *(DATASET_PATH, CACHE_PATH, WORKLOADS, BLOB_MIB, TRUST_PLAN, METRICS),
+    *(AUTOTUNE, AUTOTUNE_SECONDS),
 )
 STEPS = "_FIB_STEPS"  # where the command of `fib-apply tune` notes its steps
 TURNS = "_FIB_TURNS"  # where the workers that share a GPU have their locks
 _NAMED = "_FIB_UNKNOWN_VARIABLES"  # so that descendants do not repeat a warning
 SHIPPED_DATASET = Path(__file__).parent / "dataset"
+NumberT = TypeVar("NumberT", int, float)
 
 
 def warn_of_unknown_variables() -> None:
@@ -101,32 +93,26 @@ def journals() -> list[Path]:
 
 
 def min_speedup() -> float:
-    return _number(MIN_SPEEDUP, DEFAULT_MIN_SPEEDUP, "a ratio such as 1.05")
+    return number(MIN_SPEEDUP, float, DEFAULT_MIN_SPEEDUP, "a ratio such as 1.05")
 
 
 def autotune_seconds() -> float:
-    return _number(AUTOTUNE_SECONDS, DEFAULT_AUTOTUNE_SECONDS, "a number of seconds")
-
-
-def _number(name: str, default: float, kind: str) -> float:
-    text = os.environ.get(name, "").strip()
-    try:
-        value = float(text or default)
-    except ValueError:
-        value = math.nan
-    if value >= 0:
-        return value
-    warn_once(f"{name}={text!r} is not {kind}, so {default} is used.")
-    return default
+    return number(AUTOTUNE_SECONDS, float, 120, "a number of seconds")
 
 
 def verify_period() -> int:
     """One eager substituted call in this many is checked, besides the first. 0 for no more."""
-    text = os.environ.get(VERIFY, "").strip() or "0"
-    if text.isdecimal():
-        return int(text)
-    warn_once(f"{VERIFY}={text!r} is not a number of calls such as 100, so it is ignored.")
-    return 0
+    return number(VERIFY, int, 0, "a number of calls such as 100")
+
+
+def number(name: str, kind: type[NumberT], default: NumberT, expected: str) -> NumberT:
+    """Never negative. `expected` is for the warning about any other text."""
+    text = os.environ.get(name, "").strip()
+    with contextlib.suppress(ValueError):
+        if (value := kind(text or default)) >= 0:
+            return value
+    warn_once(f"{name}={text!r} is not {expected}, so {default} is used.")
+    return default
 
 
 def log_level() -> int | None:

@@ -1,10 +1,9 @@
 """How many workloads one definition may have, and how many bytes of blobs."""
 
-import os
 from typing import NamedTuple
 
 from fib_apply.log import warn_once
-from fib_apply.settings import BLOB_MIB, WORKLOADS
+from fib_apply.settings import BLOB_MIB, WORKLOADS, number
 
 
 class Caps(NamedTuple):
@@ -13,7 +12,8 @@ class Caps(NamedTuple):
 
     @classmethod
     def read(cls) -> "Caps":
-        return cls(_cap(WORKLOADS, 10_000), _cap(BLOB_MIB, 4096))
+        whole = "a whole number"
+        return cls(number(WORKLOADS, int, 10_000, whole), number(BLOB_MIB, int, 4096, whole))
 
     def admit(self, definition: str, size: int, workloads: int, blob_bytes: int) -> bool:
         """Whether a workload with a blob of `size` bytes may join those that are there."""
@@ -27,11 +27,3 @@ class Caps(NamedTuple):
                 )
                 return False
         return True
-
-
-def _cap(variable: str, default: int) -> int:
-    text = os.environ.get(variable, "").strip() or str(default)
-    if text.isdecimal():
-        return int(text)
-    warn_once(f"{variable}={text!r} is not a whole number, so {default} is used.")
-    return default
