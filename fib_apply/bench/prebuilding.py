@@ -70,10 +70,9 @@ class _Builder:
     def calls(self) -> Iterator[tuple[Job | ReferenceJob, Point]]:
         """The traced sizes and their ladders, once for each form."""
         for bundle in self._selection.bundles:
-            fetch = functools.partial(self._blob, bundle.definition.name)
-            jobs = [
-                pickle.loads(x.job) for x in planning.plan(bundle, fetch, lambda _: None).tickets
-            ]
+            fetch = functools.partial(self._selection.blob, bundle.definition.name)
+            tickets = planning.plan(bundle, fetch, lambda _: None).tickets
+            jobs = [pickle.loads(each.job) for each in tickets]
             for job in {(getattr(x, "op", None), x.form): x for x in jobs}.values():
                 yield from ((job, point) for point in job.points)
 
@@ -108,7 +107,9 @@ class _Builder:
         if isinstance(job, Job):
             values = job.op.inputs(point.case, device)
         else:
-            stored = stored_inputs(point.workload, functools.partial(self._blob, definition.name))
+            stored = stored_inputs(
+                point.workload, functools.partial(self._selection.blob, definition.name)
+            )
             (inputs := Inputs(definition, point.workload.axes, stored, device)).refill(None)
             values = inputs.values
         reference = reference_of(definition)
@@ -119,11 +120,6 @@ class _Builder:
 
         arguments = tuple(values[name] for name in definition.inputs)
         return functools.partial(self.runtime.dispatch, definition.name, arguments, {}, fallback)
-
-    def _blob(self, definition: str, path: str) -> bytes:
-        if isinstance(blob := self._selection.blob(definition, path), Exception):
-            raise blob
-        return blob
 
 
 def _put_off() -> int:

@@ -49,7 +49,7 @@ def concurrently(function: Callable[[Problem], None], problem: Problem, send: Se
         timing.synchronize()
     except Exception as error:
         return Result(status="unchecked", detail=f"not measured: {summarise(error)}")
-    send(Attempt(None, untrusted=True))
+    send(Attempt(untrusted=True))
     try:
         function(problem)
     except Exception as error:

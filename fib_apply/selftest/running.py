@@ -22,11 +22,12 @@ from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.driver import JOBS_AHEAD, Course, Driver
 from fib_apply.bench.scheduling.messages import Hello, Outcome, Ticket
 from fib_apply.bench.scheduling.pool import WorkerPool
-from fib_apply.bench.scheduling.workers import Lost, only_gpu, sharers
+from fib_apply.bench.scheduling.workers import greet, only_gpu, sharers
 from fib_apply.data import Trace, TraceSet, files
 from fib_apply.errors import UserError
 from fib_apply.selftest import process
 from fib_apply.selftest.results import (
+    ADAPTERS,
     REFERENCE,
     SHAPES,
     STAGES,
@@ -70,7 +71,7 @@ class Selftest:
             together = [x for x in self._left() if self.options.quick or x.stage != SHAPES]
             self._perform(pool, [x for x in together if not self._is_suspect(x)])
         assert self._hello
-        count = min(sharers(self._hello), self.options.workers) if self._hello.gpus == 1 else 0
+        count = min(sharers(self._hello), self.options.workers)
         if count > 1 and (left := [x for x in self._left() if not self._is_suspect(x)]):
             with tempfile.TemporaryDirectory() as locks, self._pool(count, locks) as pool:
                 self._perform(pool, sorted(left, key=_longest_first))
@@ -92,27 +93,20 @@ class Selftest:
         def worker(number: int, shared: bool, **variables: str) -> LoggedWorker:
             log = self.options.folder / f"worker{number}.log"
             variables |= {settings.TURNS: locks} if locks else {}
-            return LoggedWorker(log, self.options.seconds, shared, **variables)
+            made = LoggedWorker(log, self.options.seconds, shared, **variables)
+            return stack.enter_context(contextlib.closing(made))
 
-        workers = []
-        if not self._hello:
-            workers.append(first := worker(0, count > 1))
-            try:
-                self._hello = first.start()
-            except BaseException as error:
-                first.close()
-                if isinstance(error, Lost):
-                    raise UserError(f"no worker could be started: {error}") from None
-                raise
-        gpus, rocm = max(self._hello.gpus, 1), self._hello.rocm
-        if gpus > 1 and workers:  # it sees them all
-            workers.pop().close()
-        for n in range(len(workers), max(count, gpus)):
-            variables = only_gpu(n % gpus, rocm, os.environ) if gpus > 1 else {}
-            workers.append(worker(n, count > gpus, **variables))
-        self._single = len(workers) == 1
-        with contextlib.closing(WorkerPool(workers)) as pool:
-            yield pool
+        with contextlib.ExitStack() as stack:
+            workers = [] if self._hello else [worker(0, count > 1)]
+            self._hello = self._hello or greet(workers[0])
+            gpus, rocm = max(self._hello.gpus, 1), self._hello.rocm
+            if gpus > 1 and workers:  # it sees them all
+                workers.pop().close()
+            for n in range(len(workers), max(count, gpus)):
+                variables = only_gpu(n % gpus, rocm, os.environ) if gpus > 1 else {}
+                workers.append(worker(n, count > gpus, **variables))
+            self._single = len(workers) == 1
+            yield stack.enter_context(contextlib.closing(WorkerPool(workers)))
 
     def _plan(self, pool: WorkerPool) -> None:
         def plan(host: str, worker: Any) -> Plan:
@@ -122,15 +116,13 @@ class Selftest:
                 return found
             if not host:
                 raise UserError(f"the kernels cannot be listed: {log.splitlines()[-1:] or found}")
-            task = Task(
-                STAGES[0], host, None, f"importing it ends the process\n{found.detail}\n{log}"
-            )
-            return Plan([task], {host: "cannot be imported"})
+            obstacle = f"importing it ends the process\n{found.detail}\n{log}"
+            return Plan([Task(ADAPTERS, host, None, obstacle)], {host: "cannot be imported"})
 
         plans = pool.map([functools.partial(plan, each) for each in ("", *hosts())])
         facts: dict[str, str] = {}
-        for each in reversed(plans):  # the toolchain's versions, and not a required host's
-            facts = each.facts | {n: x for n, x in facts.items() if n not in each.facts}
+        for each in plans:  # the toolchain's versions, and not a required host's
+            facts |= {name: fact for name, fact in each.facts.items() if name not in facts}
         self._require_same_machine(facts)
         tasks = {task.name: task for each in plans for task in each.tasks}
         wanted = [x for x in tasks.values() if _matches(x.name, self.options.only)]
@@ -209,24 +201,13 @@ class Selftest:
     def _measure(
         self, task: Task, ticket: Ticket, coming: Sequence[Task], worker: Any, afresh: bool
     ) -> Result:
-        course = _Heard(self._driver, ticket, lambda _: None)
+        course = Course(self._driver, ticket, lambda _: None)
         ahead = [x.work.job for x in coming if isinstance(x.work, Ticket) and not x.excluded]
-        course.order = dataclasses.replace(
-            course.order,
-            excluded=task.excluded,
-            ahead=ahead if self._single else ahead[:1],
-            history=[] if afresh else course.order.history,
-        )
-        course.failures = []
+        course.order.ahead = ahead if self._single else ahead[:1]
+        course.order.excluded += task.excluded
+        if afresh:
+            course.order.history = []
         return _result_of(course.follow(worker), course.failures, ticket.label.baseline)
-
-
-class _Heard(Course):
-    failures: list[Trace]
-
-    def _store(self, trace: Trace) -> None:
-        super()._store(trace)
-        self.failures += [] if trace.is_successful() else [trace]
 
 
 def _result_of(outcome: Outcome, failures: Sequence[Trace], baseline: str) -> Result:

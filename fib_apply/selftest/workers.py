@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fib_apply import settings
-from fib_apply.bench.scheduling.messages import Attempt, Death, Progress
-from fib_apply.bench.scheduling.workers import LocalWorker
+from fib_apply.bench.scheduling.messages import Attempt, Death
+from fib_apply.bench.scheduling.workers import LocalWorker, conversation
 from fib_apply.selftest import process
 from fib_apply.selftest.results import Result
 
@@ -35,17 +35,12 @@ class LoggedWorker(LocalWorker):
 
     def call(self, function: Callable[..., Any] | bytes) -> Any:
         """What it returns, or the result of its death."""
-        self.send(function if callable(function) else functools.partial(process.call, function))
-        attempt = Attempt(None)
-        while True:
-            ours = bool(attempt.blame or attempt.untrusted)
-            message = self.receive(self._seconds if ours else None)
-            if isinstance(message, Death):
-                return _result_of(message, attempt)
+        request = function if callable(function) else functools.partial(process.call, function)
+        attempt = Attempt()
+        for message in conversation(self, request, self._seconds):
             if isinstance(message, Attempt):
                 attempt = message
-            elif not isinstance(message, Progress):
-                return message
+        return _result_of(message, attempt) if isinstance(message, Death) else message
 
     def finish(self, spoiled: bool) -> str:
         """Get ready for the next task. Returns both ends of what this one printed."""
@@ -60,10 +55,9 @@ class LoggedWorker(LocalWorker):
 
 
 def _result_of(death: Death, attempt: Attempt) -> Result:
-    if not (attempt.blame or attempt.untrusted):
-        return Result(
-            status="unchecked", detail=f"outside the kernel, {death.cause}", doubtful=True
-        )
-    evaluation = attempt.blame and attempt.blame.evaluation
+    if not attempt.limited:
+        detail = f"outside the kernel, {death.cause}"
+        return Result(status="unchecked", detail=detail, doubtful=True)
+    evaluation = attempt.blames[0].evaluation if attempt.blames else None
     where = evaluation.log.partition("\nReplay it")[0] if evaluation else ""
     return Result(status="failed", detail=death.cause + where, doubtful=True)

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 
-from fib_apply import settings
 from fib_apply.bench.config import BenchmarkConfig
-from fib_apply.bench.scheduling.workers import LocalWorker, Lost, Worker, sharing_gpus
+from fib_apply.bench.scheduling.workers import Worker, local_workers
 from fib_apply.data import TraceSet
 from fib_apply.errors import UserError
 from fib_apply.report import terminal
@@ -22,13 +21,8 @@ MOST_SHARED_WEIGHTS = 1 << 30  # of an op whose checks fit in one worker's share
 @contextlib.contextmanager
 def ready_workers() -> Iterator[list[Worker]]:
     """They hold no GPU memory until they are given work."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        first = stack.enter_context(contextlib.closing(LocalWorker(**{settings.TURNS: folder})))
-        try:
-            workers = sharing_gpus(first, folder)
-        except Lost as error:
-            raise UserError(f"no worker could be started: {error}") from None
-        yield [stack.enter_context(contextlib.closing(each)) for each in workers]
+    with tempfile.TemporaryDirectory() as locks, contextlib.ExitStack() as stack:
+        yield local_workers(stack, locks)
 
 
 def measure(

@@ -38,11 +38,11 @@ class SolutionRun(JobRun):
         kind = AdapterSuite if isinstance(job, Job) else ReferenceSuite
         self.suite: Suite = kind(job, self.config, fetch)
         self._blamed, self._occasion = False, ""
-        self._ours = self._theirs = Attempt(None)
+        self._ours = self._theirs = Attempt()
         self._tuned: set[str] = set()
 
     def _prepare(self) -> None:
-        self.send(Attempt(None, untrusted=self.suite.standalone))
+        self.send(Attempt(untrusted=self.suite.standalone))
         self.recorder.form = self.suite.prepare()
 
     def _by_reference(self) -> JobRun | None:
@@ -67,8 +67,8 @@ class SolutionRun(JobRun):
     def _build(self, points: Sequence[Point]) -> bool:
         points = points if self.suite.standalone else points[:1]
         status = EvaluationStatus.COMPILE_ERROR
-        first, *others = (self.recorder.blame(self.suite.candidate, p, status) for p in points)
-        self._ours, self._verify = Attempt(first, others), tampering.seal()
+        self._ours = Attempt([self.recorder.blame(self.suite.candidate, p, status) for p in points])
+        self._verify = tampering.seal()
         try:
             with self._blaming():
                 self.suite.build()
@@ -81,8 +81,8 @@ class SolutionRun(JobRun):
 
     def _examine(self, number: int, point: Point) -> None:
         standalone, judge = self.suite.standalone, Judge(self.config)
-        self._ours = Attempt(None, point=number if standalone else None)
-        self._theirs = Attempt(None, point=number, untrusted=standalone)
+        self._ours = Attempt(point=number if standalone else None)
+        self._theirs = Attempt(point=number, untrusted=standalone)
         self._blamed = False
         self._reseed()
         self.send(self._theirs)
@@ -95,7 +95,7 @@ class SolutionRun(JobRun):
             if blamed and not isinstance(error, Declined):
                 status = status_of(error, EvaluationStatus.RUNTIME_ERROR)
                 self._fail(point, judge.errors, status, error)
-                self.send(Attempt(None, point=self._ours.point))  # its trace is written
+                self.send(Attempt(point=self._ours.point))  # its trace is written
             else:
                 reason = str(error) if isinstance(error, NotRunnable) else summarise(error)
                 self.remark = self.remark or f"{point.workload.axes} is not runnable: {reason}"
@@ -204,7 +204,7 @@ class SolutionRun(JobRun):
         self._occasion, status = occasion, EvaluationStatus.RUNTIME_ERROR
         advice = self._advice(point, occasion)
         blame = self.recorder.blame(self.suite.candidate, point, status, advice)
-        self._ours = Attempt(blame, point=self._ours.point)
+        self._ours = Attempt([blame], point=self._ours.point)
 
     def _clocks(
         self, harness: Harness, others: list[Harness], capturable: bool, known: clocks.Times
@@ -229,7 +229,7 @@ class SolutionRun(JobRun):
         with self._blaming() if ours else contextlib.nullcontext():
             if not timing.can_be_captured(calls):
                 return None
-        self.send(Attempt(None, capturing=side, untrusted=True))
+        self.send(Attempt(capturing=side, untrusted=True))
         try:
             replay = timing.replayer(calls[0])
         except (Exception, SystemExit) as error:

@@ -189,7 +189,7 @@ class Sweep(JobRun):
                     self._check(*made)
                 del made  # before the next is made, since each may take gigabytes
             except (on_edges.NoRoom, Declined):
-                self.send(Attempt(None))
+                self.send(Attempt())
 
     def _check_replays(self) -> None:
         op, harness, replays = self.job.op, self._harness(self.point.case), {}
@@ -273,8 +273,7 @@ class Sweep(JobRun):
     ) -> Iterator[None]:
         """Whatever goes wrong inside is recorded against the suspects, which then drop out."""
         point, advice = self.point, self._advice(self.point, self.occasion)
-        first, *others = (self.recorder.blame(each, point, usual, advice) for each in suspects)
-        self.send(Attempt(first, others))
+        self.send(Attempt([self.recorder.blame(each, point, usual, advice) for each in suspects]))
         try:
             yield
             timing.synchronize()
@@ -289,7 +288,7 @@ class Sweep(JobRun):
             self.remark = self.remark or f"{status.value}: {log}"
             if device_is_spoiled():
                 raise Spent from error
-        self.send(Attempt(None))
+        self.send(Attempt())
 
     @contextlib.contextmanager
     def _at(self, point: Point, candidates: list[Candidate]) -> Iterator[None]:
@@ -301,7 +300,7 @@ class Sweep(JobRun):
         except Spent:
             raise
         except Exception as error:
-            self.send(Attempt(None))
+            self.send(Attempt())
             self.remark = self.remark or f"{point.workload.axes} skipped: {summarise(error)}"
             if device_is_spoiled():
                 raise Spent from error

@@ -4,16 +4,16 @@ Only a solution's own code knows how its kernels are launched. So that runs, on 
 a process of its own.
 """
 
-import collections
 import contextlib
 import functools
 import math
 import os
 import signal
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ from fib_apply.ops.sizes import Size
 
 FEW_WORKLOADS = 4
 _CPU = torch.device("cpu")
+_starting = threading.Lock()  # a compiler, which changes the environment for a moment
 Maker = Callable[[], dict[str, Any]]  # of a call's inputs
 Problem = tuple[str, Maker]  # with its sizes in words
 
@@ -62,29 +63,21 @@ class _Pretending(absent_gpu.Pretending, CheckingMode):
 
 def survey(requests: Sequence[Request], jobs: int) -> Iterator[Answer]:
     """In the order of `requests`."""
-    most = min(jobs, len(os.sched_getaffinity(0)))
-    started: collections.deque[Callable[[], Answer]] = collections.deque()
-    for request in requests:
-        started.append(_start(request))
-        if len(started) == most:
-            yield started.popleft()()
-    yield from (finish() for finish in started)
+    with ThreadPoolExecutor(min(jobs, len(os.sched_getaffinity(0)))) as threads:
+        yield from threads.map(_in_a_process, requests)
 
 
-def _start(request: Request) -> Callable[[], Answer]:
+def _in_a_process(request: Request) -> Answer:
     # An autotuner may keep its choice in Triton's cache, and here it has timed nothing.
-    cache, pool = tempfile.TemporaryDirectory(prefix="fib_apply_"), precompile.pool(1)
-    future = pool.submit(_answer, request, cache.name)
-
-    def finish() -> Answer:
-        with cache, pool:
-            try:
-                return future.result()
-            except BrokenExecutor:
-                cause = f"its process crashed, or one step took over {request.timeout:g} s"
-                return Answer(faults=[cause])
-
-    return finish
+    with tempfile.TemporaryDirectory(prefix="fib_apply_") as cache, precompile.pool(1) as pool:
+        with _starting:
+            future = pool.submit(_answer, request, cache)
+        try:
+            return future.result()
+        except BrokenExecutor:
+            return Answer(
+                faults=[f"its process crashed, or one step took over {request.timeout:g} s"]
+            )
 
 
 def _answer(request: Request, cache: str) -> Answer:

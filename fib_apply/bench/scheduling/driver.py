@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling import cluster
@@ -13,7 +12,6 @@ from fib_apply.bench.scheduling.messages import (
     Attempt,
     Death,
     DefinitionBundle,
-    Fetch,
     JobList,
     Label,
     Order,
@@ -24,7 +22,7 @@ from fib_apply.bench.scheduling.messages import (
 from fib_apply.bench.scheduling.pool import WorkerPool
 from fib_apply.bench.scheduling.resuming import settled
 from fib_apply.bench.scheduling.selection import JobFilter
-from fib_apply.bench.scheduling.workers import LocalWorker, Lost, Worker, one_per_gpu
+from fib_apply.bench.scheduling.workers import Lost, Worker, conversation, local_workers
 from fib_apply.data import EvaluationStatus, Trace, TraceSet, files
 from fib_apply.errors import UserError
 from fib_apply.evidence import index
@@ -73,7 +71,7 @@ class Driver:
         return ", ".join(sorted(self._pool.devices))
 
     def plan(self) -> list[Ticket]:
-        workers = self._workers()
+        workers = self._given or self._workers()
         self._pool, self._alone = WorkerPool(workers), len(workers) == 1
         self._resources.callback(self._pool.close)
         plans = self._pool.map([functools.partial(self._plan, d) for d in self.selection.bundles])
@@ -111,8 +109,7 @@ class Driver:
             coming = [each.ticket for each in others if not each.order.history]
             if course.ticket.shipped:
                 ahead = [course.ticket, *[*coming, *later][:JOBS_AHEAD]]
-                jobs = [each.job for each in ahead if each.shipped]
-                course.order = dataclasses.replace(course.order, ahead=jobs)
+                course.order.ahead = [each.job for each in ahead if each.shipped]
         outcomes = self._pool.map([course.follow for course in courses])
         results = [
             (each.label.against_reference() if o.by_reference else each.label, o)
@@ -133,19 +130,6 @@ class Driver:
                 # apply off.
                 (self.dataset.add_evidence if shipped else self.dataset.add_traces)([trace])
 
-    def answers(self, worker: Worker, definition: str, seconds: float) -> Iterator[Any]:
-        """A worker's messages, with its requests for blobs served and its time limited."""
-        limit = None
-        while True:
-            message = worker.receive(limit)
-            if isinstance(message, Fetch):
-                worker.send(self.selection.blob(definition, message.path))
-                continue
-            if isinstance(message, Attempt):
-                # A host may compile for many minutes, so only a dataset's code is limited.
-                limit = seconds if message.blame or message.untrusted else None
-            yield message
-
     def _require_place(self, ticket: Ticket) -> None:
         """Before any time is spent on results that could not be kept."""
         definition = self.definitions[ticket.label.definition]
@@ -156,20 +140,15 @@ class Driver:
             files.require_own(self.dataset.root, places)
 
     def _workers(self) -> list[Worker]:
-        if self._given:
-            return [*self._given]
         if ray := self.config.ray:
             return self._resources.enter_context(cluster.workers_at("auto" if ray is True else ray))
-        try:
-            return one_per_gpu(self._resources.enter_context(contextlib.closing(LocalWorker())))
-        except Lost as error:
-            raise UserError(f"no worker could be started: {error}") from None
+        return local_workers(self._resources)
 
     def _plan(self, bundle: DefinitionBundle, worker: Worker) -> JobList:
         name = bundle.definition.name
-        worker.send(bundle)
         seconds = max(self.config.timeout_seconds, LEAST_PLANNING_SECONDS)
-        answer = next(m for m in self.answers(worker, name, seconds) if not isinstance(m, Attempt))
+        fetch = functools.partial(self.selection.blob, name)
+        *_, answer = conversation(worker, bundle, seconds, fetch)
         if isinstance(answer, Death):
             return JobList([], [f"{name} is skipped: {answer.cause}"])
         assert isinstance(answer, JobList)
@@ -186,8 +165,9 @@ class Course:
         config = driver.config.for_definition(driver.definitions[label.definition])
         own = [trace for trace in earlier if trace.solution == label.solution]
         self.order = Order(ticket.job, config, settled(own, config.timeout_seconds, ticket.shipped))
-        self.recorded: list[Trace] = []
-        self.attempt = Attempt(None)
+        self.recorded: list[Trace] = []  # since the last configuration was excluded
+        self.failures: list[Trace] = []
+        self.attempt = Attempt()
         self.remark = ""
         self.losses = 0
         self.tainted = False  # what one solution does to its process must not touch another
@@ -216,17 +196,16 @@ class Course:
         return outcome
 
     def _converse(self, worker: Worker) -> Outcome:
-        order, name = self.order, self.ticket.label.definition
-        self.attempt, self.tainted = Attempt(None), False
-        worker.send(dataclasses.replace(order, history=[*order.history, *self.recorded]))
-        answers = self.driver.answers(worker, name, order.config.timeout_seconds)
-        while not isinstance(message := next(answers), Outcome | Death):
+        order = dataclasses.replace(self.order, history=[*self.order.history, *self.recorded])
+        fetch = functools.partial(self.driver.selection.blob, self.ticket.label.definition)
+        self.attempt, self.tainted = Attempt(), False
+        for message in conversation(worker, order, order.config.timeout_seconds, fetch):
             if isinstance(message, Attempt):
                 self.attempt = message
-                self.tainted |= bool(message.blame) and not self.ticket.shipped
+                self.tainted |= bool(message.blames) and not self.ticket.shipped
             elif isinstance(message, Progress):
                 self.advance(message.done)
-            else:
+            elif isinstance(message, Trace):
                 self._store(message)
         return self._record(message) if isinstance(message, Death) else message
 
@@ -234,11 +213,11 @@ class Course:
         attempt = self.attempt
         if attempt.capturing:
             return Outcome(worker_spent=True)
-        if attempt.blame is None:
+        if not attempt.blames:
             remark = f"not measured in full: outside the solution, {death.cause}"
             return Outcome(remark=remark, worker_spent=True)
         status = EvaluationStatus.TIMEOUT if death.timed_out else EvaluationStatus.RUNTIME_ERROR
-        for trace in (attempt.blame, *attempt.also):
+        for trace in attempt.blames:
             assert trace.evaluation is not None
             trace.evaluation.status = status
             trace.evaluation.log = death.cause + trace.evaluation.log  # which names the input
@@ -248,19 +227,21 @@ class Course:
     def _learn(self) -> bool:
         """Take the cause of a worker's end out of the order. False if that would gain nothing."""
         attempt, order = self.attempt, self.order
-        evaluation = attempt.blame and attempt.blame.evaluation
+        evaluation = attempt.blames[0].evaluation if attempt.blames else None
         culprit = evaluation and (evaluation.fib_apply or {}).get("config")
-        changes: dict[str, Any] = {}
         if attempt.capturing:
-            changes["uncapturable"] = [*order.uncapturable, attempt.capturing]
+            order.uncapturable.append(attempt.capturing)
         elif culprit and culprit not in order.excluded:
-            changes["excluded"] = [*order.excluded, culprit]
+            order.excluded.append(culprit)
             self.recorded = []  # the kernel's other configurations get a whole sweep of their own
         elif attempt.point is not None and attempt.point not in order.abandoned:
-            changes["abandoned"] = [*order.abandoned, attempt.point]
-        self.order = dataclasses.replace(order, **changes)
-        return bool(changes)
+            order.abandoned.append(attempt.point)
+        else:
+            return False
+        return True
 
     def _store(self, trace: Trace) -> None:
         self.recorded.append(trace)
+        if not trace.is_successful():
+            self.failures.append(trace)
         self.driver.store(trace, self.ticket.shipped)

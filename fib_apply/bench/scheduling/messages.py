@@ -1,7 +1,7 @@
 """What the driver and a worker say to each other. A worker never sees the dataset's folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.data import Definition, Solution, Trace, Workload
@@ -64,16 +64,16 @@ class JobList:
     kernels: Sequence[str] = ()  # the names of all the shipped ones
 
 
-@dataclass(frozen=True)
+@dataclass
 class Order:
     """Do what is left of a job. The three after `history` say what has ended earlier workers."""
 
     job: bytes
     config: BenchmarkConfig
     history: Sequence[Trace]  # of this solution; whichever are current need no repeating
-    excluded: Sequence[Mapping[str, int]] = ()  # configurations
-    abandoned: Sequence[int] = ()  # points, whether or not they got a trace
-    uncapturable: Sequence[str] = ()  # sides
+    excluded: list[Mapping[str, int]] = field(default_factory=list)  # configurations
+    abandoned: list[int] = field(default_factory=list)  # points, whether or not they got a trace
+    uncapturable: list[str] = field(default_factory=list)  # sides
     ahead: Sequence[bytes] = ()  # a shipped kernel's job itself, then those to compile meanwhile
 
 
@@ -81,11 +81,15 @@ class Order:
 class Attempt:
     """Says what is about to run, and so what to do if the worker dies of it."""
 
-    blame: Trace | None  # the trace to record. None unless a solution's code is running.
-    also: Sequence[Trace] = ()  # a failed build costs every workload its trace
+    blames: Sequence[Trace] = ()  # the traces to record, if a solution's code is running
     point: int | None = None  # the point to abandon
     capturing: str = ""  # the side not to capture again
-    untrusted: bool = False  # a dataset's reference is running, so the time limit applies
+    untrusted: bool = False  # a dataset's reference is running
+
+    @property
+    def limited(self) -> bool:
+        """In time. Other steps are not, since a host may compile for many minutes."""
+        return bool(self.blames) or self.untrusted
 
 
 @dataclass(frozen=True)

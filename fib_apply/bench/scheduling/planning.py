@@ -65,9 +65,9 @@ class _Planner:
         for workload, _ in self.bundle.workloads:
             with contextlib.suppress(ValueError):  # which `_points` reports
                 traced += [_origin(workload)[1]] if workload.fib_apply else []
-        self.send(Attempt(None, untrusted=True))
+        self.send(Attempt(untrusted=True))
         bound = bound_op(self.definition, dict.fromkeys(traced))
-        self.send(Attempt(None))
+        self.send(Attempt())
         if not (bound or traced):
             return [*self._against_reference()]
         groups: dict[tuple[Op, Form], list[Point]] = defaultdict(list)

@@ -50,11 +50,8 @@ class JobFilter:
         assert root is not None  # or no workload of it with a blob would be runnable
         return root
 
-    def blob(self, definition: str, path: str) -> bytes | Exception:
-        try:
-            return files.read_blob(self.root_of(definition), path)
-        except (ValueError, OSError) as error:
-            return error
+    def blob(self, definition: str, path: str) -> bytes:
+        return files.read_blob(self.root_of(definition), path)
 
     def _bundle(self, name: str) -> DefinitionBundle:
         source = self._sources[name]

@@ -7,13 +7,15 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Protocol
 
 from fib_apply import settings
-from fib_apply.bench.scheduling.messages import Death, Hello
+from fib_apply.bench.scheduling.messages import Attempt, Death, Fetch, Hello, Progress
+from fib_apply.data import Trace
+from fib_apply.errors import UserError
 
 _SUPERVISOR = "fib_apply.bench.scheduling.worker"
 # For each worker on a shared GPU. The check on far pages takes 18 GiB of those.
@@ -126,32 +128,57 @@ class LocalWorker:
             return supervisor.wait()
 
 
-def one_per_gpu(first: LocalWorker) -> list[Worker]:
-    """`first` sees all the GPUs. It is replaced if there are several."""
-    hello = first.start()
-    if hello.gpus <= 1:
-        return [first]
-    first.close()
-    return [LocalWorker(**only_gpu(n, hello.rocm, os.environ)) for n in range(hello.gpus)]
+def conversation(
+    worker: Worker, request: object, seconds: float, fetch: Callable[[str], bytes] | None = None
+) -> Iterator[Any]:
+    """What a worker says about a request, of which the last is its answer or a `Death`."""
+    worker.send(request)
+    limit = None
+    while True:
+        message = worker.receive(limit)
+        if fetch and isinstance(message, Fetch):
+            try:
+                blob: bytes | Exception = fetch(message.path)
+            except (ValueError, OSError) as error:
+                blob = error
+            worker.send(blob)
+            continue
+        yield message
+        if isinstance(message, Attempt):
+            limit = seconds if message.limited else None
+        elif not isinstance(message, Progress | Trace):
+            return
 
 
-def sharing_gpus(first: LocalWorker, folder: str) -> list[Worker]:
-    """As `one_per_gpu`, but a single GPU gets several, which take turns by locks in `folder`.
+def local_workers(stack: contextlib.ExitStack, locks: str = "") -> list[Worker]:
+    """One for each GPU. Given a folder for `locks`, a single GPU gets several, which take turns."""
 
-    `first` must have been given that too.
-    """
-    if (hello := first.start()).gpus != 1:
-        return one_per_gpu(first)
-    others = [LocalWorker(**{settings.TURNS: folder}) for _ in range(sharers(hello) - 1)]
+    def worker(**variables: str) -> LocalWorker:
+        return stack.enter_context(contextlib.closing(LocalWorker(**variables)))
+
+    turns = {settings.TURNS: locks} if locks else {}
+    hello = greet(first := worker(**turns))
+    if hello.gpus > 1:
+        first.close()  # it sees them all
+        return [worker(**only_gpu(n, hello.rocm, os.environ)) for n in range(hello.gpus)]
+    others = [worker(**turns) for _ in range(sharers(hello) - 1) if locks]
     for each in others:
         each.launch()
     return [first, *others]
 
 
+def greet(first: LocalWorker) -> Hello:
+    try:
+        return first.start()
+    except Lost as error:
+        raise UserError(f"no worker could be started: {error}") from None
+
+
 def sharers(hello: Hello) -> int:
-    """How many workers can measure on a machine's only GPU, if they take turns."""
+    """How many workers can measure on a machine's only GPU, if they take turns. Otherwise 0."""
     cores = len(os.sched_getaffinity(0))
-    return min(hello.memory_gib // WORKER_GIB, cores // WORKER_CORES, MOST_SHARING)
+    most = min(hello.memory_gib // WORKER_GIB, cores // WORKER_CORES, MOST_SHARING)
+    return most if hello.gpus == 1 else 0
 
 
 def only_gpu(index: int, rocm: bool, environment: Mapping[str, str]) -> dict[str, str]:
