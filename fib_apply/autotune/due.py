@@ -115,11 +115,8 @@ class Survey:
     def _in_vain(self, form: Form) -> Path:
         """Another GPU, version or kernel gets another try."""
         versions = sorted(records.versions_for(form, records.installed_versions()).items())
-        facts = (
-            hardware.identify(self._device).model,
-            versions,
-            [x.digest for x in kernels().values()],
-        )
+        digests = [each.digest for each in kernels().values()]
+        facts = hardware.identify(self._device).model, versions, digests
         name = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
         return files.path_inside(self._root, f"{FOLDER}/in-vain-{name}")
 

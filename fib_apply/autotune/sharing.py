@@ -89,10 +89,8 @@ def _attempt(place: Path, seconds: float) -> Iterator[bool]:
         if waited >= seconds:
             raise _Held
 
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(files.locked(place, give_up))
-            taken = True
-        except _Held:
-            taken = False
-        yield taken
+    try:
+        with files.locked(place, give_up):
+            yield True
+    except _Held:
+        yield False

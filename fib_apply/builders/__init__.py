@@ -82,7 +82,7 @@ def start(solution: Solution) -> Future[None]:
     if solution.digest not in builds and solution.digest not in _loaded:
         prebuilt.install()
         with contextlib.suppress(BuildError):
-            slow = not _language_of(solution).is_built(solution)
+            slow = not _module_for(solution.spec.language.value).is_built(solution)
     return threads.start(solution.digest, functools.partial(load, solution) if slow else None)
 
 
@@ -92,7 +92,7 @@ def load(solution: Solution) -> Callable[..., Any]:
     if digest not in _loaded:
         prebuilt.install()
         try:
-            _loaded[digest] = _language_of(solution).load(solution)
+            _loaded[digest] = _module_for(solution.spec.language.value).load(solution)
         except BuildError as error:
             _loaded[digest] = error
         except (Exception, SystemExit) as error:
@@ -107,10 +107,6 @@ def load(solution: Solution) -> Callable[..., Any]:
 def forget() -> None:
     _loaded.clear()
     builds.clear()
-
-
-def _language_of(solution: Solution) -> Any:
-    return _module_for(solution.spec.language.value)
 
 
 @functools.cache

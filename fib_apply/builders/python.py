@@ -29,6 +29,7 @@ STALLING = (
     *("cupy", "cutlass", "helion", "jax", "numba", "taichi", "warp"),
 )
 _IMPORT = re.compile(r"(?:\bfrom\b ?([\w.]*?) ?)?\bimport\b([^\n;]*)")
+_IMPORTERS = (["import_module"], ["__import__"])
 _scans: dict[str, tuple[set[str], set[str]]] = {}
 
 
@@ -73,10 +74,7 @@ def _code(text: str) -> str:
                 words.append(token.string)
             elif token.type == tokenize.NEWLINE:
                 words.append("\n")
-            elif token.type == tokenize.STRING and words[-2:-1] in (
-                ["import_module"],
-                ["__import__"],
-            ):
+            elif token.type == tokenize.STRING and words[-2:-1] in _IMPORTERS:
                 words += [";", "import", token.string.strip("'\""), ";"]
     return re.sub(r" ?\. ?", ".", " ".join(words))
 

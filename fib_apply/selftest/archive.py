@@ -40,14 +40,8 @@ class Scrubber:
     def __init__(self, folder: Path) -> None:
         # By name as well as by pattern, since a folder's name may hold a space.
         given = (x for value in os.environ.values() for x in value.split(os.pathsep))
-        usual = (
-            str(folder),
-            os.getcwd(),
-            os.path.expanduser("~"),
-            tempfile.gettempdir(),
-            sys.prefix,
-        )
-        paths = {each for each in (*usual, *sys.path, *given) if os.path.isabs(each)}
+        usual = str(folder), os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()
+        paths = {each for each in (*usual, sys.prefix, *sys.path, *given) if os.path.isabs(each)}
         paths = {y.rstrip("/") for x in paths for y in (x, os.path.realpath(x))} - {""}
         self._known = dict.fromkeys(paths, "<path>")
         self._known |= {x: "<path>/site-packages" for x in paths if _LIBRARY.fullmatch(f"{x}/")}

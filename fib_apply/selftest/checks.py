@@ -36,9 +36,8 @@ def check(problem: Problem, number: int, send: Send) -> Result:
     remark = sweep.run().remark
     if failures:
         detail = failure_in(failures[0])
-        return Result(
-            status="unchecked" if number and TOO_LARGE in detail else "failed", detail=detail
-        )
+        excused = number and TOO_LARGE in detail
+        return Result(status="unchecked" if excused else "failed", detail=detail)
     return Result(status="passed" if sweep.finished else "unchecked", detail=remark)
 
 

@@ -69,8 +69,6 @@ def choosing(choose: Choose, adapter: str = "") -> Iterator[Tally]:
         active.choosers.pop()
         active.refresh()
         after = counts()
-        tally.hits, tally.misses = (
-            after["hits"] - before["hits"],
-            after["misses"] - before["misses"],
-        )
+        tally.hits = after["hits"] - before["hits"]
+        tally.misses = after["misses"] - before["misses"]
         tally.declined = dict(Counter(after["declined"]) - Counter(before["declined"]))

@@ -50,9 +50,8 @@ class Lane:
             else:
                 self.replans = False
                 self._overwritten.update(self.op.overwrites)
-                call = Call(
-                    self.op, REFERENCE, self.op.size(problem.case), hardware.default_index()
-                )
+                size = self.op.size(problem.case)
+                call = Call(self.op, REFERENCE, size, hardware.default_index())
                 self._ours = harness.substituted(active.choosers[-1](call).eager)[0]
             self.renew(problem.case)
             self.call()

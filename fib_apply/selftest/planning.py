@@ -6,7 +6,7 @@ import importlib.util
 import pickle
 import platform
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fib_apply import hardware
@@ -16,7 +16,6 @@ from fib_apply.bench.harness.through_adapter import load_host, site_of
 from fib_apply.bench.scheduling import planning
 from fib_apply.bench.scheduling.jobs import Job
 from fib_apply.bench.scheduling.messages import DefinitionBundle
-from fib_apply.data import Definition, Trace
 from fib_apply.errors import Declined
 from fib_apply.evidence.records import REFERENCE, toolchain_versions
 from fib_apply.kernels.launch.catalog import kernels
@@ -31,7 +30,7 @@ LONG_CALLS, QUICK_CALLS = 20_000, 4_000
 def plan(host: str, quick: bool) -> Plan:
     planner = _Planner(quick)
     facts = planner.add_host(host) if host else planner.add_kernels()
-    return Plan(planner.tasks, facts, planner.definitions, planner.workloads)
+    return Plan(planner.tasks, facts, planner.bundles)
 
 
 class _Planner:
@@ -39,8 +38,7 @@ class _Planner:
         self.gpu = hardware.identify(hardware.default_index())
         self.on_gpu, self.quick = self.gpu.arch != "cpu", quick
         self.tasks: list[Task] = []
-        self.definitions: list[Definition] = []
-        self.workloads: list[Trace] = []
+        self.bundles: list[DefinitionBundle] = []
         self._at_length: set[str] = set()  # kernels
 
     def add_kernels(self) -> dict[str, str]:
@@ -109,10 +107,12 @@ class _Planner:
         self.tasks.append(Task(stage, subject, work, kernel=kernel))
 
     def _add_shapes(self, shapes: Sequence[Shape]) -> None:
-        measured = set()
-        for definition, own in _by_definition(shapes):
-            listed = [(each.workload, None) for each in own]
-            bundle = DefinitionBundle(definition, listed, [], b"{}")
+        measured, by_op = set(), defaultdict(list)
+        for shape in shapes:
+            by_op[shape.op].append((shape.workload, None))
+        for op, workloads in by_op.items():
+            definition = problems.definition_of(op)
+            bundle = DefinitionBundle(definition, workloads, [], b"{}")
             tickets = planning.plan(bundle, problems.no_blob, lambda _: None).tickets
             for ticket in tickets:
                 job: Job = pickle.loads(ticket.job)
@@ -127,8 +127,7 @@ class _Planner:
                 ticket = dataclasses.replace(ticket, job=work)
                 self.tasks.append(Task(SHAPES, subject, ticket, "", [*map(dict, others)], job.name))
             if tickets:
-                self.definitions.append(definition)
-                self.workloads += [Trace(definition=definition.name, workload=x) for x, _ in listed]
+                self.bundles.append(bundle)
 
 
 def _obstacle(adapter: Adapter) -> str:
@@ -137,13 +136,6 @@ def _obstacle(adapter: Adapter) -> str:
     except Declined as reason:
         return str(reason).replace(f"the {adapter.name} adapter", "it")
     return ""
-
-
-def _by_definition(shapes: Sequence[Shape]) -> Iterator[tuple[Definition, list[Shape]]]:
-    groups = defaultdict(list)
-    for each in shapes:
-        groups[each.op].append(each)
-    return ((problems.definition_of(op), own) for op, own in groups.items())
 
 
 def _subject(form: Form, op: str) -> str:

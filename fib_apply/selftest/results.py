@@ -2,15 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import pydantic
 
-from fib_apply.bench.scheduling.messages import Ticket
-from fib_apply.data import Definition, Trace, files
+from fib_apply.bench.scheduling.messages import DefinitionBundle, Ticket
+from fib_apply.data import Trace, files
 
 STAGES = ADAPTERS, KERNELS, CONCURRENCY, SHAPES = "adapters", "kernels", "concurrency", "shapes"
 ABSENT, REFERENCE = "not installed", "the reference"
@@ -51,14 +51,17 @@ class Plan:
 
     tasks: Sequence[Task]
     facts: dict[str, str]  # versions, and the GPU
-    definitions: Sequence[Definition] = ()
-    workloads: Sequence[Trace] = ()
+    bundles: Sequence[DefinitionBundle] = ()  # the standard shapes that its jobs measure
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
-        self.latest = {each.name: each for each in self._read()}
+        self.latest: dict[str, Result] = {}
+        for _, line in files.read_lines(path) if path.exists() else ():
+            with contextlib.suppress(ValueError):  # a kill may tear the last line
+                result = Result.model_validate_json(line)
+                self.latest[result.name] = result
 
     def add(self, result: Result) -> None:
         with self._lock:
@@ -69,11 +72,6 @@ class Journal:
         result = self.latest.get(task.name)
         unsettled = not result or result.doubtful or result.status in ("begun", "stopped")
         return None if unsettled else result
-
-    def _read(self) -> Iterator[Result]:
-        for _, line in files.read_lines(self._path) if self._path.exists() else ():
-            with contextlib.suppress(ValueError):  # a kill may tear the last line
-                yield Result.model_validate_json(line)
 
 
 def failure_in(trace: Trace) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
-import itertools
 import os
 import re
 import tempfile
@@ -146,11 +145,12 @@ class Selftest:
         """Rough timings are no evidence, so they are not stored."""
         options = self.options
         dataset = TraceSet() if options.quick else TraceSet.from_path(options.folder / DATASET)
-        for plan in plans:
-            for definition in plan.definitions:
-                dataset.add_definition(definition)
-            known = {x.workload.uuid for x in itertools.chain(*dataset.workloads.values())}
-            dataset.add_workload_traces(x for x in plan.workloads if x.workload.uuid not in known)
+        for bundle in (each for plan in plans for each in plan.bundles):
+            name = bundle.definition.name
+            dataset.add_definition(bundle.definition)
+            known = {each.workload.uuid for each in dataset.workloads.get(name, ())}
+            new = (each for each, _ in bundle.workloads if each.uuid not in known)
+            dataset.add_workload_traces(Trace(definition=name, workload=each) for each in new)
         trials = 1 if options.quick else BenchmarkConfig.num_trials
         config = BenchmarkConfig(num_trials=trials, timeout_seconds=options.seconds)
         self._driver = Driver(dataset, config, save=not options.quick, resume=not options.retry)

@@ -41,9 +41,8 @@ def _lines(facts: Mapping[str, str], results: Sequence[Result], scope: str) -> I
     yield "; ".join(present + [f"{', '.join(absent)} {ABSENT}"] * bool(absent))
     yield " " * 38 + "".join(f"{each:>13}" for each in COLUMNS.values())
     for stage, heading in zip(STAGES, HEADINGS, strict=True):
-        counts: Counter[str] = Counter(
-            each.status for each in results if each.name.startswith(f"{stage}/")
-        )
+        own = (each for each in results if each.name.startswith(f"{stage}/"))
+        counts = Counter[str](each.status for each in own)
         yield f"{heading:38}" + "".join(f"{counts[each]:13}" for each in COLUMNS)
     if facts["model"].startswith("cpu"):
         yield "Without a GPU, kernels are interpreted and flashinfer is a stand-in."
@@ -55,9 +54,8 @@ def _lines(facts: Mapping[str, str], results: Sequence[Result], scope: str) -> I
         yield f"  {_first_line(each)}"
     reasons = defaultdict(list)
     for each in (each for each in results if each.status == "unchecked"):
-        reasons[_first_line(each)[:WIDTH]].append(
-            each.name.partition("/")[2].split()[0].rstrip(",")
-        )
+        subject = each.name.partition("/")[2].split()[0].rstrip(",")
+        reasons[_first_line(each)[:WIDTH]].append(subject)
     for reason, names in sorted(reasons.items(), key=lambda x: -len(x[1]))[:MOST_REASONS]:
         yield f"Not checked ({len(names)}, such as {names[0]}): {reason}"
     counts = Counter(each.status for each in results)

@@ -106,11 +106,10 @@ class Model(pydantic.BaseModel):
                 f"{widths}"
             )
         shares = {name: size // ranks for name, size in sizes.items()}
-        shares |= {
-            "num_attention_heads": heads // ranks,
-            "vocab_share": -(-self.vocab_size // ranks),
-        }
-        return self.model_copy(update=shares | {"num_key_value_heads": max(kv_heads // ranks, 1)})
+        shares["num_attention_heads"] = heads // ranks
+        shares["num_key_value_heads"] = max(kv_heads // ranks, 1)
+        shares["vocab_share"] = -(-self.vocab_size // ranks)
+        return self.model_copy(update=shares)
 
 
 def read_model(given: str, ranks: int) -> Model:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fib_apply import hardware, settings
-from fib_apply.adapters.base import Form, adapters
+from fib_apply.adapters.base import Form, adapters, require
 from fib_apply.adapters.batches import TABLE
 from fib_apply.adapters.layouts import layout_of
 from fib_apply.bench.harness.through_adapter import load_host, site_of
@@ -42,8 +42,7 @@ UNREACHED = "this server makes no adapted call for that"
 
 
 def site_for(adapter: str) -> Site:
-    if not adapter:
-        raise Declined(UNREACHED)
+    require(adapter, UNREACHED)
     if problem := load_host(adapters()[adapter].host.name):
         raise Declined(problem)
     return site_of(Form(adapter, (), ""))
@@ -62,10 +61,8 @@ def call(adapter: str, /, *arguments: Any, **keywords: Any) -> Any:
 class ModelCalls:
     def __init__(self, model: Model, server: str, page_size: int) -> None:
         self.model, usual = model, SERVERS[server]
-        changes = (
-            usual.with_sinks if model.sinks else usual.with_window if any(model.windows) else {}
-        )
-        self.server = usual._replace(**changes)
+        with_window = usual.with_window if any(model.windows) else {}
+        self.server = usual._replace(**(usual.with_sinks if model.sinks else with_window))
         self.page_size = self.server.any_page_size * page_size or self.server.page_size
         self.device = hardware.torch_device(hardware.default_index())
         self.dtype = "float16" if model.dtype == "float16" else "bfloat16"
@@ -119,17 +116,15 @@ class ModelCalls:
         host, eps, weight = self.server.norms, self.model.rms_norm_eps, self.blank(x.shape[-1])
         prefix = "gemma_" * self.model.gemma_norm
         with self.part("the norms") if eps else contextlib.suppress(Declined):
-            if not (host and eps) or (prefix and host != "flashinfer"):
-                raise Declined(UNREACHED)
+            require(host and eps and (not prefix or host == "flashinfer"), UNREACHED)
             if host == "aiter" and residual is not None:
                 out, total = torch.empty_like(x), torch.empty_like(x)
                 call("aiter_rmsnorm2d_with_add", out, x, residual, total, weight, eps)
             elif residual is not None:
                 call(f"{prefix}fused_add_rmsnorm", x, residual, weight, eps)
             else:
-                x = call(
-                    "aiter_rmsnorm2d" if host == "aiter" else f"{prefix}rmsnorm", x, weight, eps
-                )
+                adapter = "aiter_rmsnorm2d" if host == "aiter" else f"{prefix}rmsnorm"
+                x = call(adapter, x, weight, eps)
         return x
 
     def product(self, x: Tensor, n: int, scaling: str = "", bias: bool = False) -> Tensor:
@@ -154,14 +149,12 @@ class ModelCalls:
         return self.blank(rows, n)
 
     def require_fp8(self, scaling: str) -> None:
-        if scaling and scaling not in SCALINGS:
-            raise Declined(f"no kernel reads weights in {scaling}")
+        require(not scaling or scaling in SCALINGS, f"no kernel reads weights in {scaling}")
 
     def experts(self, rows: int) -> None:
         model, scaling = self.model, self.model.quantisation.weights
         self.require_fp8(scaling)
-        if scaling not in ("", BLOCK):
-            raise Declined("no kernel reads their fp8 unless it is scaled in blocks")
+        require(scaling in ("", BLOCK), "no kernel reads their fp8 unless it is scaled in blocks")
         if model.swiglu_limit or model.weighs_input or model.hidden_act not in ACTIVATIONS:
             raise Declined("no kernel has their activation, or weighs their input")
         host: Any = site_for(self.server.experts).adapter
@@ -177,8 +170,7 @@ class ModelCalls:
 
     def layer(self, name: str, adapter: str, *arguments: Any, **keywords: Any) -> Any:
         with self.part(name):
-            if name not in self.server.layers:
-                raise Declined(UNREACHED)
+            require(name in self.server.layers, UNREACHED)
             return call(adapter, *arguments, **keywords)
 
     def rope(self, q: Tensor, k: Tensor, head_dim: int, rotary_dim: int) -> None:
@@ -211,8 +203,7 @@ class ModelCalls:
         for window in model.windows:
             variant["window_left"], shape = window - 1, (self.dtype, heads, kv_heads, dim)
             with self.part("prefill attention" if case.queries else "decode attention"):
-                if not ways:
-                    raise Declined(UNREACHED)
+                require(ways, UNREACHED)
                 for way in ways:
                     op: Op = GqaDecode(*shape, self.page_size, **variant)
                     if "ragged" in way.adapter:
@@ -230,9 +221,8 @@ class ModelCalls:
         """Servers size their page tables for the longest batch, and evidence must reach as far."""
         on_gpu, pages = self.device.type != "cpu", self.model.max_position_embeddings
         if way.adapter == "batch_decode":  # as servers choose
-            way = way._replace(
-                backend="fa2" if self.heads[0] >= 4 * self.heads[1] else "cuda-cores"
-            )
+            heads, kv_heads = self.heads
+            way = way._replace(backend="fa2" if heads >= 4 * kv_heads else "cuda-cores")
         if on_gpu:
             width = {"block_table": {"width": -(-pages // self.page_size)}}
             case = replace(case, layout={**case.layout, **width})
@@ -302,9 +292,8 @@ class ModelCalls:
                 thresholds += [p] * ("top_p" in name or name == "softmax")
                 joint = name == "top_k_top_p_sampling_from_probs"
                 options = {"filter_apply_order": "joint"} if joint else {}
-                call(
-                    name, logits.softmax(-1) if "probs" in name else logits, *thresholds, **options
-                )
+                source = logits.softmax(-1) if "probs" in name else logits
+                call(name, source, *thresholds, **options)
 
 
 def main(model_json: str, server: str, page_size: str) -> int:

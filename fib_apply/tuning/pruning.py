@@ -46,9 +46,8 @@ def drop_evidence(dataset: TraceSet, traced: Sequence[Traced], since: str) -> No
     root = dataset.root
     assert root
     for name in {each.definition for each in traced}:
-        path = files.record_path(
-            root, "evidence", dataset.definitions[name].op_type, name, ".jsonl"
-        )
+        op_type = dataset.definitions[name].op_type
+        path = files.record_path(root, "evidence", op_type, name, ".jsonl")
         capacities = {each.call.size.capacity for each in traced if each.definition == name}
         sweeps: dict[str, dict[bytes, Finding]] = defaultdict(dict)
         for _, text in files.read_lines(path) if path.exists() else ():

@@ -155,14 +155,8 @@ def show(
 
 def _show_steps(steps: Sequence[StepSaving]) -> None:
     rows = [
-        [
-            str(x.rows),
-            str(x.steps),
-            _duration(x.stock),
-            _duration(x.saved),
-            _gain(x.saved / x.stock),
-        ]
-        for x in sorted(steps[:MOST_STEPS_SHOWN])
+        [str(batch), str(count), _duration(stock), _duration(saved), _gain(saved / stock)]
+        for batch, count, stock, saved, _ in sorted(steps[:MOST_STEPS_SHOWN])
     ]
     figures = ("Steps", "A step now", "Saved", "Share of the step")
     caption = "A step lasts from one replay of a graph to the next."

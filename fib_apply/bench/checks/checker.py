@@ -142,10 +142,9 @@ def _restore(inputs: Tensors, values: Tensors) -> set[str]:
 def _same(first: Tensor, second: Tensor) -> bool:
     """A large cache is compared eight bytes at a time, which takes less time and memory."""
     wide = first.nbytes >= 1 << 20 and first.shape == second.shape and first.dtype == second.dtype
-    if wide and all(
-        x.is_contiguous() and not (x.nbytes | x.data_ptr()) % 8 for x in (first, second)
-    ):
-        first, second = (each.view(-1).view(torch.int64) for each in (first, second))
+    both = first, second
+    if wide and all(x.is_contiguous() and not (x.nbytes | x.data_ptr()) % 8 for x in both):
+        first, second = (each.view(-1).view(torch.int64) for each in both)
     return torch.equal(first, second)
 
 

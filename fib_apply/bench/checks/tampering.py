@@ -42,9 +42,8 @@ def seal() -> Callable[[], None]:
     def verify() -> None:
         for owner, name, value, code in noted:
             now = vars(owner).get(name)
-            if (now is not value and not _by_a_library(now, name)) or (
-                code and value.__code__ != code
-            ):
+            replaced = now is not value and not _by_a_library(now, name)
+            if replaced or (code and value.__code__ != code):
                 raise Tampering(f"it replaced {owner.__name__}.{name}")
         for owner, names in owners:
             if len(vars(owner)) != len(names):

@@ -34,7 +34,7 @@ class DefinitionHarness(Harness):
     baseline = "the reference"
 
     def __init__(
-        self, definition: Definition, reference: Reference, values: Values, *others: Values
+        self, definition: Definition, reference: Reference, values: dict[str, Any], *others: Values
     ) -> None:
         self.definition, self.reference, self.values = definition, reference, values
         self._sets = [values, *others]
@@ -107,9 +107,6 @@ class OpHarness(DefinitionHarness):
         now, then = self.op.axes(self.case), self.op.axes(case)
         if all(then[a] == now[a] or (a in _CACHE_AXES and then[a] < now[a]) for a in now):
             self._fill(case)
-
-    def facts(self) -> dict[str, Any]:
-        return {"strided_cache": False}
 
     def _fill(self, case: Case) -> None:
         values, tensors = self.op.inputs(case, self._device), self.inputs()

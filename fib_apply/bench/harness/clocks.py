@@ -24,8 +24,8 @@ def single_calls(call: Callable[[], Any], most: int) -> Times:
     return times
 
 
-def too_slow_to_time(times: Times) -> bool:
-    return min(done for _, done in times) > SLOW_MICROSECONDS
+def quickest(times: Times) -> float:
+    return min(done for _, done in times)
 
 
 @turns.alone()
@@ -47,8 +47,8 @@ def measure(
     host = [[issued for issued, _ in known], *([] for _ in sides[1:])]
     device = [[done for _, done in known], *([] for _ in sides[1:])]
     timed = range(bool(known), len(sides))
-    turns = [(timed, rounds)] if alike else [([side], 1) for side in timed] * rounds
-    for numbers, repeats in turns:
+    batches = [(timed, rounds)] if alike else [([side], 1) for side in timed] * rounds
+    for numbers, repeats in batches:
         calls = [sides[side] for side in numbers]
         samples = timing.eager_samples(calls, config.warmup_runs, config.iterations, repeats)
         for side, issued, done in zip(numbers, *samples, strict=True):

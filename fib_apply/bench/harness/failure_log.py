@@ -1,4 +1,4 @@
-"""What a failure's log says besides the error: where it arose, and how to meet it again."""
+"""What a failure's log says: the error, where it arose, and how to meet it again."""
 
 import shlex
 import traceback
@@ -11,7 +11,13 @@ from fib_apply.builders.sources import folder_of
 from fib_apply.data import Solution
 from fib_apply.log import summarise
 
+LONGEST_LOG = 8000
 _INPUT = "\nInput: "
+
+
+def in_full(error: BaseException) -> str:
+    """A compiler's output is many lines."""
+    return f"{type(error).__name__}: {error}"[:LONGEST_LOG].encode(errors="replace").decode()
 
 
 def advice(label: Label, point: Point, occasion: str, seed: int, config: BenchmarkConfig) -> str:

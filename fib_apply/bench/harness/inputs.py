@@ -91,12 +91,12 @@ class Inputs:
             else:
                 tensor = torch.empty(shape, dtype=torch_dtype(spec.dtype), device=device)
                 self.values[name] = self.random[name] = tensor
-        self.tensors = {n: value for n, value in self.values.items() if isinstance(value, Tensor)}
         wide = [n for n, t in self.random.items() if t.is_floating_point() and t.itemsize > 1]
         self.scaled = wide[0] if wide else None  # the input whose magnitude is varied
         # With every value stored, a solution could pass by remembering one result.
         fresh = any(tensor.is_floating_point() for tensor in self.random.values())
-        floats = {n: t for n, t in self.tensors.items() if t.is_floating_point() and t.ndim}
+        tensors = {n: value for n, value in self.values.items() if isinstance(value, Tensor)}
+        floats = {n: t for n, t in tensors.items() if t.is_floating_point() and t.ndim}
         self._rotated = {} if fresh else {name: tensor.clone() for name, tensor in floats.items()}
 
     def refill(self, seed: int | None, magnitude: float = 1.0) -> None:
@@ -107,7 +107,7 @@ class Inputs:
         for number, (name, original) in enumerate(self._rotated.items()):
             # Never a whole turn, nor its neighbour's shift, which would keep their product.
             shift = 0 if seed is None else 1 + (seed + number) % max(original.shape[-1] - 1, 1)
-            self.tensors[name].data.copy_(original.roll(shift, -1))
+            self.values[name].data.copy_(original.roll(shift, -1))
 
     def _scales(self, name: str, magnitude: float) -> bool:
         """Alike inputs shrink together, as a residual must for an epsilon to show."""

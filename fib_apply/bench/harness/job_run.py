@@ -27,6 +27,7 @@ class JobRun(ABC):
         # The user's tolerances are not for shipped kernels.
         self.recorder = Recorder(job, order.config.tolerances if job.solution else {})
         self.remark, self.seed = "", 0
+        self.occasion = ""  # what is unusual about the current inputs
 
     def run(self) -> Outcome:
         if reason := self._obstacle():
@@ -76,5 +77,5 @@ class JobRun(ABC):
         self.seed = int(replay.partition(":")[0]) if replay else secrets.randbits(48)
         start_from(self.seed)
 
-    def _advice(self, point: Point, occasion: str) -> str:
-        return failure_log.advice(self.job.label, point, occasion, self.seed, self.config)
+    def _advice(self, point: Point) -> str:
+        return failure_log.advice(self.job.label, point, self.occasion, self.seed, self.config)

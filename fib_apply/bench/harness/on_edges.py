@@ -38,16 +38,14 @@ class EdgeHarness(OpHarness):
         super().__init__(op, op.reference, edge.case, definition=definition)
         self.may_overwrite = op.overwrites
         self.far: Tensors = {}  # what a candidate gets in place of some of the values
-        values = self._values = dict(self.values)
-        edge.change(values)
-        self.values, self._sets = values, [values]
+        edge.change(self.values)
         # Once for all of a kernel's configurations.
-        self.stock = [functools.cache(lambda: op.reference(values))]
+        self.stock = [functools.cache(self.stock[0])]
 
     def move_far(self) -> None:
         """Put the pages at the end of huge caches. The reference still sees only those pages."""
         indices = self.op.looked_up
-        caches = {name: self._values[name] for name in indices}
+        caches = {name: self.values[name] for name in indices}
         first = -(-FAR // max(each[0].numel() for each in caches.values()))
         needed = sum(each.nbytes + first * each[0].nbytes for each in caches.values())
         if needed + SPARE_BYTES > free_bytes(self._device):
@@ -57,8 +55,8 @@ class EdgeHarness(OpHarness):
             block = cache.new_empty(-(-count // BLOCK) * BLOCK)
             whole = self.far[name] = block[:count].view(-1, *cache.shape[1:])
             make_stale(whole[: len(cache) + 1])  # where wrapped offsets land
-            self._values[name] = whole[first:].copy_(cache)
-            self.far[indices[name]] = self._values[indices[name]] + first
+            self.values[name] = whole[first:].copy_(cache)
+            self.far[indices[name]] = self.values[indices[name]] + first
 
     def results(self, returned: Any) -> Tensors:
         """A cache that was updated counts by its used pages."""

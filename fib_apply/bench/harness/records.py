@@ -1,11 +1,9 @@
 """A job's measurements as traces, those that it need not repeat, and their summary."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
-
-import orjson
 
 from fib_apply import hardware, settings
 from fib_apply.bench.checks.judging import Errors, Mismatch
@@ -29,7 +27,6 @@ from fib_apply.evidence.currency import Machine
 from fib_apply.evidence.definitions import stated_op
 from fib_apply.evidence.records import REFERENCE, Clock, Evidence
 
-LONGEST_LOG = 8000
 PASSED = EvaluationStatus.PASSED
 _STATUSES = {
     Mismatch: EvaluationStatus.INCORRECT_NUMERICAL,
@@ -43,23 +40,12 @@ def status_of(error: BaseException, otherwise: EvaluationStatus) -> EvaluationSt
     return _STATUSES.get(type(error), otherwise)  # type: ignore[arg-type]
 
 
-def log_of(error: BaseException) -> str:
-    """All of it, since a compiler's output is many lines."""
-    return f"{type(error).__name__}: {error}"[:LONGEST_LOG].encode(errors="replace").decode()
-
-
 class _Result(NamedTuple):
-    workload: Workload
+    workload: Hashable  # its `_key`
+    config: Hashable
+    passed: bool
     evaluation: Evaluation
     evidence: Evidence
-
-    @property
-    def passed(self) -> bool:
-        return self.evaluation.status is PASSED
-
-    @property
-    def config(self) -> bytes:
-        return orjson.dumps(self.evidence.config, option=orjson.OPT_SORT_KEYS)
 
 
 class Recorder:
@@ -78,19 +64,18 @@ class Recorder:
         entries = [e for e in map(_entry, history) if e and self._is_current(e, digest)]
         entries.sort(key=lambda entry: entry.evidence.sweep)
         if self._standalone:
-            self._entries = [*{_key(entry.workload): entry for entry in entries}.values()]
+            self._entries = [*{entry.workload: entry for entry in entries}.values()]
         elif entries:
             self.sweep = entries[-1].evidence.sweep
             self._entries = [entry for entry in entries if entry.evidence.sweep == self.sweep]
 
     def has(self, point: Point) -> bool:
-        key = _key(point.workload)
         valid = self._entries if self._standalone else self._valid()
-        return any(_key(entry.workload) == key for entry in valid)
+        return _key(point.workload) in (entry.workload for entry in valid)
 
     def points_of(self, candidate: Candidate) -> set[int]:
         """The numbers of those at which it has been measured."""
-        keys = {_key(e.workload) for e in self._entries if e.evidence.config == candidate.config}
+        keys = {e.workload for e in self._entries if e.evidence.config == candidate.config}
         return {n for n, point in enumerate(self.job.points) if _key(point.workload) in keys}
 
     def has_failed(self, candidate: Candidate) -> bool:
@@ -136,8 +121,8 @@ class Recorder:
         valid = self._valid()
         by_point = defaultdict(list)
         for entry in valid:
-            if _key(entry.workload) in points:
-                by_point[_key(entry.workload)].append(entry.evidence)
+            if entry.workload in points:
+                by_point[entry.workload].append(entry.evidence)
         failures = [entry.evaluation for entry in self._entries if not entry.passed]
         if failures and not remark:
             remark = f"{failures[0].status.value}: {failure_log.shortened(failures[0].log)}"
@@ -169,7 +154,7 @@ class Recorder:
             if not any(each.loosened for each in found)
         ]
         capacity = max(point.capacity for point in self.job.points)
-        own = {_key(entry.workload): entry.evidence for entry in valid}
+        own = {entry.workload: entry.evidence for entry in valid}
 
         def wins(point: Point, captured: bool) -> bool:
             if self._standalone:
@@ -246,18 +231,19 @@ def _names(job: Job | ReferenceJob) -> bool:
 
 def _entry(trace: Trace) -> _Result | None:
     """None for an imported trace, or one that a later version wrote."""
-    if trace.evaluation is None:
+    if (evaluation := trace.evaluation) is None:
         return None
     try:
-        entry = _Result(
-            trace.workload, trace.evaluation, Evidence.model_validate(trace.evaluation.fib_apply)
-        )
+        evidence = Evidence.model_validate(evaluation.fib_apply)
     except ValueError:
         return None
-    return entry if not entry.passed or (entry.evidence.device and entry.evidence.host) else None
+    if (passed := evaluation.status is PASSED) and not (evidence.device and evidence.host):
+        return None
+    config = frozenset(evidence.config.items())
+    return _Result(_key(trace.workload), config, passed, evaluation, evidence)
 
 
-def _key(workload: Workload) -> tuple[str, frozenset[tuple[str, int]]]:
+def _key(workload: Workload) -> Hashable:
     return workload.uuid, frozenset(workload.axes.items())
 
 

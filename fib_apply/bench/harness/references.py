@@ -25,9 +25,8 @@ def reference_of(definition: Definition) -> Reference:
     by_name = set(inspect.signature(entry).parameters) >= set(definition.inputs)
 
     def reference(inputs: Mapping[str, Any]) -> tuple[Any, ...]:
-        return as_outputs(
-            entry(**inputs) if by_name else entry(*inputs.values()), definition.outputs
-        )
+        returned = entry(**inputs) if by_name else entry(*inputs.values())
+        return as_outputs(returned, definition.outputs)
 
     return reference
 
@@ -52,9 +51,8 @@ def _agrees(definition: Definition, op: Op) -> bool:
         return True
     reference = reference_of(definition)
     # Long requests, so that a window shows.
-    case = op.between(
-        max(op.ladder([Size(4, 64)], small=True), key=lambda c: (sum(c.lengths), c.rows))
-    )
+    ladder = op.ladder([Size(4, 64)], small=True)
+    case = op.between(max(ladder, key=lambda each: (sum(each.lengths), each.rows)))
     for magnitude in op.magnitudes:
         inputs = op.inputs(case, torch.device("cpu"), magnitude)
         outputs = zip(ours.outputs, op.reference(inputs), reference(inputs), strict=True)

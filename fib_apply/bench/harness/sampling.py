@@ -133,10 +133,11 @@ class Law:
         return Bias(None, bool(surprise[: len(events)].max() > DOUBT), distance)
 
 
-class SamplerHarness(ReferenceHarness):
-    def draws(self, call: Callable[[], Any], count: int) -> Tensor:
-        return torch.stack([call()[0].long().view(-1).clone() for _ in range(count)], 1)
+def draws_of(call: Callable[[], Any], count: int) -> Tensor:
+    return torch.stack([call()[0].long().view(-1).clone() for _ in range(count)], 1)
 
+
+class SamplerHarness(ReferenceHarness):
     def submit(self, judge: Judge, got: Tensors, expected: Tensors) -> None:
         law = Law(self.values)
         (ours,), (theirs,) = got.values(), self._fitted(got, expected).values()
@@ -146,7 +147,7 @@ class SamplerHarness(ReferenceHarness):
 
     def replays_well(self, replay: Callable[[], Any]) -> bool:
         """A seed that is chosen on the host is frozen into the graph."""
-        return not Law(self.values).bias(self.draws(replay, REPLAYS))
+        return not Law(self.values).bias(draws_of(replay, REPLAYS))
 
 
 def require_known(fault: str | None) -> None:

@@ -16,7 +16,7 @@ from fib_apply.bench.harness import clocks, failure_log, on_edges, timing
 from fib_apply.bench.harness.base import Harness, NotRunnable
 from fib_apply.bench.harness.inputs import Fetch, new_seed, start_from
 from fib_apply.bench.harness.job_run import JobRun, Spent
-from fib_apply.bench.harness.records import log_of, status_of
+from fib_apply.bench.harness.records import status_of
 from fib_apply.bench.harness.suites import AdapterSuite, ReferenceSuite, Suite
 from fib_apply.bench.harness.timing import Calls
 from fib_apply.bench.scheduling.jobs import Job, Point, ReferenceJob
@@ -37,7 +37,7 @@ class SolutionRun(JobRun):
         super().__init__(job, order, send)
         kind = AdapterSuite if isinstance(job, Job) else ReferenceSuite
         self.suite: Suite = kind(job, self.config, fetch)
-        self._blamed, self._occasion = False, ""
+        self._blamed = False
         self._ours = self._theirs = Attempt()
         self._tuned: set[str] = set()
 
@@ -71,7 +71,7 @@ class SolutionRun(JobRun):
         self._verify = tampering.seal()
         try:
             with self._blaming():
-                self.suite.build()
+                self.suite.function()
         except (Exception, SystemExit) as error:
             status = EvaluationStatus.RUNTIME_ERROR if isinstance(error, Tampering) else status
             for point in points:
@@ -127,7 +127,7 @@ class SolutionRun(JobRun):
         harness = self.suite.timed(point, checker.overwritten)
         stock, ours = harness.stock[0], harness.ours[0]
         times = checker.reference_times[1:] or checker.reference_times
-        slow = clocks.too_slow_to_time(times)
+        slow = clocks.quickest(times) > clocks.SLOW_MICROSECONDS
         untimed = self.suite.standalone and (slow or not self.config.profile_baseline)
         if not untimed:
             stock()
@@ -165,7 +165,7 @@ class SolutionRun(JobRun):
         if why := builders.why_it_stalls(self.suite.solution):
             judge.remarks.add(f"{why}, so it serves only calls that have no fallback")
         facts |= {} if judge.matches_reference else {"definition": ""}
-        reference_us = device.stock if self.suite.standalone else min(done for _, done in times)
+        reference_us = device.stock if self.suite.standalone else clocks.quickest(times)
         measured = judge.errors, device, host, reference_us / 1e3, facts
         log = "; ".join(sorted(judge.remarks))
         self.remark = self.remark or log
@@ -201,9 +201,8 @@ class SolutionRun(JobRun):
 
     def _begin(self, point: Point, occasion: str) -> None:
         """A failure from here on is on these inputs, even one that ends this process."""
-        self._occasion, status = occasion, EvaluationStatus.RUNTIME_ERROR
-        advice = self._advice(point, occasion)
-        blame = self.recorder.blame(self.suite.candidate, point, status, advice)
+        self.occasion, status = occasion, EvaluationStatus.RUNTIME_ERROR
+        blame = self.recorder.blame(self.suite.candidate, point, status, self._advice(point))
         self._ours = Attempt([blame], point=self._ours.point)
 
     def _clocks(
@@ -256,8 +255,7 @@ class SolutionRun(JobRun):
     def _fail(
         self, point: Point, errors: Errors, status: EvaluationStatus, error: BaseException
     ) -> None:
-        advice = failure_log.authors_line(error, self.suite.solution)
-        advice += self._advice(point, self._occasion)
-        log = log_of(error) + advice
+        advice = failure_log.authors_line(error, self.suite.solution) + self._advice(point)
+        log = failure_log.in_full(error) + advice
         self.send(self.recorder.failed(self.suite.candidate, point, errors, status, log))
         self.remark = self.remark or f"{status.value}: {summarise(error)}{advice}"

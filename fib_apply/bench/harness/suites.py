@@ -51,15 +51,12 @@ class Suite(ABC):
         assert job.solution is not None
         self.job, self.config, self.fetch, self.solution = job, config, fetch, job.solution
         self.candidate = Candidate(job.solution.name, job.solution.digest, {}, job.solution)
+        self._fields = job.definition.model_dump(mode="json")
 
     def prepare(self) -> Form:
         """Runs nothing of the solution's. Returns the form in which it will be called."""
         self.reference = reference_of(self.job.definition)
         return self.job.form
-
-    def build(self) -> None:
-        self._fields = self.job.definition.model_dump(mode="json")
-        self.function()
 
     def function(self) -> builders.Function:
         """A new one for each harness, as apply has for each shape."""
@@ -175,9 +172,8 @@ class ReferenceSuite(Suite):
         if count < DRAWS:
             judge.remarks.add(f"only {count} draws were made in time, so a small bias may hide")
         harness = self._harness(point.workload.axes, scalars)
-        assert isinstance(harness, sampling.SamplerHarness)
         with blaming():
-            draws = harness.draws(harness.ours[0], self.config.sampling_validation_trials)
+            draws = sampling.draws_of(harness.ours[0], self.config.sampling_validation_trials)
         if fault := fault or sampling.Law(harness.values).bias(draws):
             raise Mismatch(fault)
 
@@ -189,15 +185,14 @@ class ReferenceSuite(Suite):
         width = {**axes, **definition.const_axes}[vocabulary]
         rows = min(max(DRAWING_ELEMENTS // width, 8), 1024)
         harness = self._harness({**axes, batch: rows}, scalars)
-        assert isinstance(harness, sampling.SamplerHarness)
         law = sampling.Law(harness.values)
-        sampling.require_known(law.bias(harness.draws(harness.stock[0], 1)))
+        sampling.require_known(law.bias(sampling.draws_of(harness.stock[0], 1)))
         parts: list[torch.Tensor] = []
         count, end = 0, time.monotonic() + DRAWING_SECONDS
         for goal in DRAW_STAGES:
             while count < goal and time.monotonic() < end:
                 with blaming():
-                    parts.append(harness.draws(harness.ours[0], min(len(parts) + 1, 16)))
+                    parts.append(sampling.draws_of(harness.ours[0], min(len(parts) + 1, 16)))
                 count += parts[-1].numel()
             verdict = law.test(torch.cat(parts, 1))
             if verdict.fault or count < goal or (count >= DRAWS and not verdict.doubtful):

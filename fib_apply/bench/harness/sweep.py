@@ -65,7 +65,6 @@ class Sweep(JobRun):
         self.failed: set[Candidate] = set()
         self.examined: set[Candidate] = set()  # those that have had the checks made only once
         self.built: set[tuple[Candidate, type]] = set()
-        self.occasion = ""
 
     def compile_later(self) -> None:
         """Start on the binaries that the search will need, and then on those for the edges."""
@@ -225,7 +224,7 @@ class Sweep(JobRun):
         with turns.alone(), compiling.paused(), self._blaming([*sides]):
             timed = clocks.measure(everyone, self.config, replayed, known, alike=not direct)
             for each, (device, host) in zip(sides, timed, strict=True):
-                reference_us = device.stock if direct else min(done for _, done in times)
+                reference_us = device.stock if direct else clocks.quickest(times)
                 figures = self.checkers[each].judge.errors, device, host, reference_us / 1e3, facts
                 self.send(self.recorder.passed(each, self.point, *figures))
 
@@ -272,7 +271,7 @@ class Sweep(JobRun):
         self, suspects: list[Candidate], usual: EvaluationStatus = EvaluationStatus.RUNTIME_ERROR
     ) -> Iterator[None]:
         """Whatever goes wrong inside is recorded against the suspects, which then drop out."""
-        point, advice = self.point, self._advice(self.point, self.occasion)
+        point, advice = self.point, self._advice(self.point)
         self.send(Attempt([self.recorder.blame(each, point, usual, advice) for each in suspects]))
         try:
             yield
@@ -308,7 +307,7 @@ class Sweep(JobRun):
 
 def _outclassed(reference: clocks.Times, ours: Calls) -> bool:
     least = max(FAR_BEHIND * timing.eager_time(ours[0])[2], 1000)
-    return clocks.too_slow_to_time(reference) or all(done > least for _, done in reference)
+    return clocks.quickest(reference) > min(least, clocks.SLOW_MICROSECONDS)
 
 
 def _launches(candidates: list[Candidate], harness: KernelHarness) -> list[Any]:

@@ -62,7 +62,7 @@ class AdapterHarness(Harness):
         self.setup = self.site.adapter.setup(op, form, case, self.values, copies)
         for name in op.looked_up:  # a cache may take gigabytes, beside a server that has the rest
             ours, copy = self.values[name], self.setup.inputs.get(name)
-            if copy is not None and (copy.shape, copy.dtype) == (ours.shape, ours.dtype):
+            if copy is not None and _alike(copy, ours):
                 self.values[name] = ours if name in op.overwrites else copy
         self.stock, self.destinations = self.calls_of(self.site.original), self.setup.destinations
         if for_timing and self.site.adapter.parts and device != hardware.CPU_INDEX:
@@ -102,10 +102,8 @@ class AdapterHarness(Harness):
     def inputs(self) -> Tensors:
         first = self.setup.calls[0][0][0]
         held = getattr(first, "__dict__", {})  # a wrapper's page table
-        indices = {
-            n: t for n, t in held.items() if isinstance(t, Tensor) and t.dtype == torch.int32
-        }
-        return {**self.setup.inputs, **{n.lstrip("_"): t for n, t in indices.items()}}
+        indices = (n for n, t in held.items() if isinstance(t, Tensor) and t.dtype == torch.int32)
+        return {**self.setup.inputs, **{name.lstrip("_"): held[name] for name in indices}}
 
     def results(self, returned: Any) -> Tensors:
         return self.setup.results(returned)
@@ -132,10 +130,7 @@ class AdapterHarness(Harness):
             return False
         values = dict(self.values)
         for name, now in self.setup.inputs.items() if self._refilled else ():
-            if name in values and (now.shape, now.dtype) == (
-                values[name].shape,
-                values[name].dtype,
-            ):
+            if name in values and _alike(now, values[name]):
                 values[name] = now
         exact = dict(zip(outputs, self.op.reference(values), strict=True))
 
@@ -162,6 +157,10 @@ class AdapterHarness(Harness):
     def facts(self) -> dict[str, Any]:
         call, _, tensors = self.read()
         return {"strided_cache": self.site.adapter.strided_cache(call, tensors)}
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def site_of(form: Form) -> Site:

@@ -70,6 +70,5 @@ class JobFilter:
             path = source.root / files.record_name("counts", definition.op_type, name, ".json")
             counts = files.read_document(path, limits.FILE_BYTES) if path.exists() else counts
         workloads = [(each, judge.why_not_runnable(name, each)) for each in listed]
-        return DefinitionBundle(
-            definition, workloads, self._dataset.solutions.get(name, []), counts
-        )
+        solutions = self._dataset.solutions.get(name, [])
+        return DefinitionBundle(definition, workloads, solutions, counts)
