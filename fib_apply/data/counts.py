@@ -17,12 +17,16 @@ def counts_path(root: Path, definition: Definition) -> Path:
     return root / files.record_name("counts", definition.op_type, definition.name, ".json")
 
 
-def read_counts(path: Path) -> dict[str, dict[str, int]]:
+def parse_counts(path: Path) -> dict[str, dict[str, int]]:
     """By workload uuid: its `calls`, and the `replays` of graphs that hold it."""
     if not path.exists():
         return {}
+    return _COUNTS.validate_json(files.read_document(path, limits.FILE_BYTES))
+
+
+def read_counts(path: Path) -> dict[str, dict[str, int]]:
     try:
-        return _COUNTS.validate_json(files.read_document(path, limits.FILE_BYTES))
+        return parse_counts(path)
     except pydantic.ValidationError:  # counts only weigh workloads, which must stay usable
         warn_once(f"{path} is damaged, so its call counts start again from zero.")
         return {}

@@ -5,13 +5,13 @@ import hashlib
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
 import orjson
 
 from fib_apply.data import files, limits
+from fib_apply.data.counts import parse_counts
 from fib_apply.data.definition import Definition
 from fib_apply.data.reader import (
     NamedRecords,
@@ -49,8 +49,10 @@ class DatasetMerge:
             for root in roots:
                 self._add_lines(root, seen, is_output=root == roots[0])
             for root in roots[1:]:
-                self._add_counts(root)
-                self._add_bans(root)
+                self._add_files(root, "counts", _merge_counts)
+                # Or the merged evidence would bring back a solution that was banned or failed live.
+                self._add_files(root, "bans", _copy_if_new)
+                self._add_files(root, "failed_checks", _copy_if_new)
 
     def _named(
         self, kind: type[NamedT], roots: Sequence[Path], folder: str
@@ -67,7 +69,7 @@ class DatasetMerge:
         return list(merged.values())
 
     def _add_definitions(self, found: Sequence[tuple[Path, Definition]]) -> None:
-        # Not by TraceSet's methods, which would read the whole folder again for each record.
+        # Not by TraceSet's methods, whose scans of the folder would double a large merge's time.
         self._definitions = read_definitions(self._output)
         for path, definition in found:
             if definition.name not in self._definitions:
@@ -146,32 +148,25 @@ class DatasetMerge:
             os.replace(shutil.copyfile(source, target.with_suffix(".tmp")), target)
         return relative
 
-    def _add_bans(self, root: Path) -> None:
-        """Or the merged evidence would bring back a solution that was banned or failed live."""
-        for folder in ("bans", "failed_checks"):
-            for path in map(Path, find_files(root / folder, ".json", self.skipped)):
-                with reported(path, self.skipped):
-                    target = files.path_inside(self._output, path.relative_to(root))
-                    if not target.exists():
-                        files.write_atomic(target, files.read_document(path))
-
-    def _add_counts(self, root: Path) -> None:
-        """The greater of two counts is kept, since the datasets may share a history."""
-        for path in map(Path, find_files(root / "counts", ".json", self.skipped)):
-            try:
-                target = files.path_inside(self._output, path.relative_to(root))
-                merged = _counts_in(target) if target.exists() else {}
-                for uuid, counts in _counts_in(path).items():
-                    known = merged.setdefault(uuid, {})
-                    known |= {kind: max(n, known.get(kind, 0)) for kind, n in counts.items()}
-            except (OSError, ValueError, AttributeError, TypeError) as error:
-                self.skipped.append(Problem(path, 1, describe(error)))
-            else:
-                files.write_atomic(target, orjson.dumps(merged))
+    def _add_files(self, root: Path, folder: str, add: Callable[[Path, Path], None]) -> None:
+        """`add` is given each file, and its place in the output."""
+        for path in map(Path, find_files(root / folder, ".json", self.skipped)):
+            with reported(path, self.skipped):
+                add(path, files.path_inside(self._output, path.relative_to(root)))
 
 
-def _counts_in(path: Path) -> Any:
-    return orjson.loads(files.read_document(path, limits.FILE_BYTES))
+def _copy_if_new(source: Path, target: Path) -> None:
+    if not target.exists():
+        files.write_atomic(target, files.read_document(source))
+
+
+def _merge_counts(source: Path, target: Path) -> None:
+    """The greater of two counts is kept, since the datasets may share a history."""
+    merged = parse_counts(target)
+    for uuid, counts in parse_counts(source).items():
+        known = merged.setdefault(uuid, {})
+        known |= {kind: max(n, known.get(kind, 0)) for kind, n in counts.items()}
+    files.write_atomic(target, orjson.dumps(merged))
 
 
 def _meaning(record: Definition | Solution) -> object:

@@ -9,8 +9,6 @@ import orjson
 import pydantic
 
 from fib_apply.adapters.base import Form
-from fib_apply.data.counts import counts_path as counts_path
-from fib_apply.data.counts import read_counts as read_counts
 from fib_apply.data.definition import same_interface as same_interface
 from fib_apply.evidence.migration import identity
 from fib_apply.evidence.records import Constants
