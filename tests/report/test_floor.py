@@ -1,4 +1,4 @@
-"""The two halves of the memory floor: bytes, counted from real tensors, and bandwidth."""
+"""The bytes of the memory floor, against those of real tensors."""
 
 import pytest
 import torch
@@ -11,7 +11,6 @@ from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm
 from fib_apply.ops.rope import CachedRope
 from fib_apply.ops.sizes import Case
-from fib_apply.report.page.bandwidth import terabytes_per_second
 from fib_apply.report.page.traffic import bytes_moved
 
 FACTS = {"gpu": "", "digest": "", "sweep": "", "rows": 1, "length": 1, "longest": 1}
@@ -99,18 +98,3 @@ def test_the_public_families(corpus):
     read = axes["num_kv_indices"] * 576 * 2
     assert axes["num_pages"] > 900_000 and read < found < read + 40_000 * axes["batch_size"]
     assert first("moe_fp8_block_scale_ds_routing_topk8_ng8_kg4_e32_h7168_i2048")[1] is None
-
-
-@pytest.mark.parametrize(
-    ("name", "model", "expected"),
-    [
-        ("NVIDIA_H100_80GB_HBM3", "", 3.35),
-        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "sm90-16cu-8gib", None),
-        ("AMD Radeon Graphics", "gfx942-304cu-192gib", 5.3),
-        ("AMD Instinct MI300X", "gfx942-38cu-24gib", None),
-        ("AMD Instinct MI300X", "", 5.3),
-        ("CPU (x86_64)", "cpu-4cu-0gib", None),
-    ],
-)
-def test_only_a_whole_known_gpu_has_a_bandwidth(name, model, expected):
-    assert terabytes_per_second(name, model) == expected

@@ -5,12 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import orjson
-
 from fib_apply.adapters.base import Call, Form
 from fib_apply.data import Workload
 from fib_apply.data.trace_set import counts_of
-from fib_apply.evidence import ranges
+from fib_apply.evidence import index, ranges
 from fib_apply.evidence.currency import CURRENT
 from fib_apply.evidence.records import Evidence
 from fib_apply.report import traced
@@ -86,20 +84,16 @@ class _Prices:
         timed = [each.evidence for each in records if each.evidence and each.evidence.device]
         timed.sort(key=lambda each: (each.gpu == gpu_model, each.sweep))
         self.gpu_model = timed[-1].gpu if timed else gpu_model
-        self._sizes: dict[tuple[bytes, Form], dict[tuple[int, int], Evidence]] = defaultdict(dict)
+        self._sizes: dict[tuple[str, Form], dict[tuple[int, int], Evidence]] = defaultdict(dict)
         for each in timed:
             if each.gpu == self.gpu_model and min(each.rows, each.length) > 0:
-                self._sizes[_key(each.op), each.form][each.rows, each.length] = each
+                self._sizes[index.key(each.gpu, each.op), each.form][each.rows, each.length] = each
 
     def nearest(self, call: Call) -> Evidence | None:
         def distances(size: tuple[int, int]) -> list[float]:
             pairs = zip(size, call.size[:2], strict=True)
             return sorted((abs(math.log2(a / max(b, 1))) for a, b in pairs), reverse=True)
 
-        sizes = self._sizes[_key(call.op.constants), call.form]
+        sizes = self._sizes[index.key(self.gpu_model, call.op.constants), call.form]
         size = min(sizes, key=distances, default=None)
         return sizes[size] if size and distances(size)[0] <= math.log2(FARTHEST) else None
-
-
-def _key(constants: Mapping[str, object]) -> bytes:
-    return orjson.dumps(constants, option=orjson.OPT_SORT_KEYS)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from fib_apply.report.boards import Board
 from fib_apply.report.contents import ReportContents
-from fib_apply.report.page.bandwidth import terabytes_per_second
+from fib_apply.report.page.gpus import terabytes_per_second
 from fib_apply.report.page.traffic import bytes_moved
 from fib_apply.report.records import Classified, WorkloadKey
 from fib_apply.report.text import route, settings_in_words, versions_in_words, visible

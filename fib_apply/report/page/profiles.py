@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fib_apply.data import Solution
 from fib_apply.evidence.records import is_shipped
 from fib_apply.report.boards import Board, Placing
-from fib_apply.report.page.targets import covers
+from fib_apply.report.page.gpus import covers
 from fib_apply.report.survey import Survey
 
 _SPDX = re.compile(r"SPDX-License-Identifier:[ \t]*([\w.+() -]*[\w+)])")

@@ -1,8 +1,8 @@
-"""Declared hardware against measured, by NVIDIA's compute capabilities and LLVM's AMD targets."""
+"""What a GPU's name tells, by NVIDIA's compute capabilities and LLVM's AMD targets."""
 
 import pytest
 
-from fib_apply.report.page.targets import covers
+from fib_apply.report.page.gpus import covers, terabytes_per_second
 
 
 @pytest.mark.parametrize(
@@ -20,3 +20,18 @@ from fib_apply.report.page.targets import covers
 def test_a_declaration_covers_a_gpu_by_any_of_its_names(hardware, model, covering, others):
     declared = [*covering.split(), *others.split()]
     assert [each for each in declared if covers(each, hardware, model)] == covering.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "expected"),
+    [
+        ("NVIDIA_H100_80GB_HBM3", "", 3.35),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "sm90-16cu-8gib", None),
+        ("AMD Radeon Graphics", "gfx942-304cu-192gib", 5.3),
+        ("AMD Instinct MI300X", "gfx942-38cu-24gib", None),
+        ("AMD Instinct MI300X", "", 5.3),
+        ("CPU (x86_64)", "cpu-4cu-0gib", None),
+    ],
+)
+def test_only_a_whole_known_gpu_has_a_bandwidth(name, model, expected):
+    assert terabytes_per_second(name, model) == expected
