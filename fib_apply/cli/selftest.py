@@ -59,9 +59,8 @@ def main(options: argparse.Namespace) -> int:
             stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
         except filelock.Timeout:
             raise UserError(f"another selftest is running in {folder}.") from None
-        before = signal.signal(
-            signal.SIGTERM, signal.default_int_handler
-        )  # as a scheduler stops it
+        # A scheduler stops it with SIGTERM.
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, before)
         selftest = Selftest(given, _show)
         try:

@@ -65,14 +65,8 @@ def tour(subject: DemoModel) -> int:
         root, output = Path(scratch, "dataset"), Path(scratch, "run.pt")
 
         def model(arguments: list[Any], **variables: str) -> DemoRun:
-            command = [
-                sys.executable,
-                "-c",
-                LAUNCHER,
-                subject.module,
-                json.dumps(arguments),
-                str(output),
-            ]
+            launcher = [sys.executable, "-c", LAUNCHER]
+            command = [*launcher, subject.module, json.dumps(arguments), str(output)]
             environment = child_environment(FIB_DATASET_PATH=str(root), **variables)
             if subprocess.run(command, env=environment, stdout=subprocess.DEVNULL).returncode:
                 raise UserError(

@@ -39,12 +39,8 @@ class _Graph:
     numbers = itertools.count()
 
     def __init__(self) -> None:
-        self.number, self.held, self.replays, self.replayed_at = (
-            next(self.numbers),
-            _tally(),
-            0,
-            0.0,
-        )
+        self.number, self.held = next(self.numbers), _tally()
+        self.replays, self.replayed_at = 0, 0.0
         self.seconds: deque[float] = deque(maxlen=PERIOD)
         self.sample: tuple[Tally, int] | None = None  # as its step began, with the replays so far
 
