@@ -3,9 +3,10 @@
 from datetime import datetime, timezone
 from pathlib import Path
 
-from fib_apply.data.workload import CALL_FIELD
+from fib_apply.data.workload import CALL_FIELD, Workload
 from fib_apply.evidence.currency import Machine
-from fib_apply.evidence.records import is_shipped
+from fib_apply.evidence.migration import completed
+from fib_apply.evidence.records import Evidence, is_shipped
 from fib_apply.report.boards import Placing, boards_of
 from fib_apply.report.explanation import Explainer
 from fib_apply.report.records import Classified, records_of
@@ -40,8 +41,11 @@ class ReportContents:
     def _is_traced(self, record: Classified) -> bool:
         """Whether apply weighs a shipped result for one of the dataset's calls."""
         traces = self.survey.dataset.workloads.get(record.trace.definition, ())
-        return record.evidence is not None and any(
-            CALL_FIELD in (trace.workload.model_extra or {})
-            or (trace.workload.fib_apply or {}).get("op") == record.evidence.op
-            for trace in traces
-        )
+        ours = record.evidence
+        return ours is not None and any(_reaches(each.workload, ours) for each in traces)
+
+
+def _reaches(workload: Workload, evidence: Evidence) -> bool:
+    op = (workload.fib_apply or {}).get("op")
+    by_name = CALL_FIELD in (workload.model_extra or {})
+    return by_name or (isinstance(op, dict) and completed(op) == evidence.op)

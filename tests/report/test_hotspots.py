@@ -4,6 +4,10 @@ import pytest
 import torch
 
 import fib_apply
+from fib_apply.data import Definition, Trace
+from fib_apply.evidence.migration import identity
+from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.report.contents import ReportContents
 from tests.records import marked, measured, ones, solution, store
 from tests.report.made_up import norm
 from tests.substitution import normal
@@ -63,6 +67,17 @@ def test_shipped_evidence_is_shown_for_the_calls_that_reach_it(visualize, flashi
         fib_apply.apply("rmsnorm_h2048_eps1e-05", args=narrow, fallback=torch.mul)
     shown = {name.split()[0] for name in visualize().column("#definitions", "Definition")}
     assert shown == {"rmsnorm_h4096", "rmsnorm_h2048_eps1e-05"}
+
+
+def test_calls_traced_before_their_op_gained_a_constant_reach_it_too(dataset_path):
+    definition = Definition(**GqaDecode("bfloat16", 32, 8, 128, 1).definition())
+    origin = {"op": identity(definition.fib_apply["op"])}
+    assert origin != definition.fib_apply
+    workload = {"uuid": "old", "axes": {}, "inputs": {}, "fib_apply": origin}
+    dataset = store(dataset_path, definition=definition)
+    dataset.add_workload_traces([Trace(definition=definition.name, workload=workload)])
+    boards = ReportContents(dataset_path, None, all_shipped=False).boards
+    assert {board.scope.definition for board in boards} == {definition.name}
 
 
 @pytest.mark.usefixtures("shipped")
