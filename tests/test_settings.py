@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from fib_apply import settings
-from fib_apply.data import TraceSet
 from fib_apply.data.patterns import warn_of_idle_patterns
 from tests.conftest import CHECKOUT
 from tests.data import samples
@@ -103,8 +102,7 @@ def test_no_documented_variable_is_a_mistake():
 
 @pytest.mark.parametrize("loaded", [False, True])
 def test_a_pattern_that_matches_nothing_is_named(monkeypatch, caplog, dataset_path, loaded):
-    dataset = TraceSet.from_path(dataset_path)
-    dataset.add_definition(samples.definition())
+    dataset = samples.dataset_in(dataset_path)
     dataset.add_solution(samples.solution())
     monkeypatch.setenv("FIB_INCLUDE", "GATH*, rmsnorm fib_apply.rope")
     monkeypatch.setenv("FIB_EXCLUDE", "fast,gqa_*,zzz*")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from fib_apply.cli import main
 
+QUICKLY = ["--warmup-runs", "0", "--iterations", "1", "--num-trials", "1"]  # for `run`
+
 
 class Finished(NamedTuple):
     status: int
@@ -38,3 +40,7 @@ def refusal(*arguments):
     assert not out and re.fullmatch("fib-apply[a-z ]*: .*\n", err), out + err
     assert status == (2 if err.endswith("--help`.\n") else 1)
     return err
+
+
+def merge(target, *roots):
+    return run("report", "merge", "--output", target, *(f"--local={root}" for root in roots))

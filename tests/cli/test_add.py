@@ -10,6 +10,7 @@ from fib_apply.agents import pack_solution_from_files
 from fib_apply.data import TraceSet
 from tests import bindings
 from tests.cli.commands import output, refusal
+from tests.data.samples import write
 from tests.records import SCALE, ones, solution, store
 
 SECRET = "hunter2"
@@ -39,9 +40,8 @@ def _beside_a_dataset(dataset_path, tmp_path, monkeypatch, nothing_shipped):
 
 def folder(sources):
     """Writes files to the folder `k`."""
-    for name, text in sources.items():
-        Path("k", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("k", name).write_bytes(text.encode() if isinstance(text, str) else text)
+    for name, content in sources.items():
+        write(Path("k", name), content)
     return "k"
 
 

@@ -1,7 +1,6 @@
 """`fib-apply compile` on a dataset's own solutions, written as the public ones are."""
 
 import re
-import shutil
 
 import pytest
 
@@ -10,6 +9,7 @@ from fib_apply.ops.gqa_decode import GqaDecode
 from tests.bench import datasets
 from tests.builders.solutions import NORM, solution
 from tests.cli.commands import refusal, run
+from tests.data.samples import write
 
 KERNELS = """
 import os, time, torch, triton
@@ -125,8 +125,7 @@ def test_attention_gets_real_indices_and_a_large_cache(dataset_path, corpus, wor
     dataset.add_solution(solution("decode", source, definition.name, language="triton"))
     if workloads == "without blobs":
         (path,) = corpus.glob(f"public/workloads/*/{definition.name}.jsonl")
-        dataset.workloads_path.mkdir()
-        shutil.copyfile(path, dataset.workloads_path / path.name)
+        write(dataset.workloads_path / path.name, path.read_bytes())
     status, output, _ = compiled(dataset_path, "--arch", "gfx942")
     assert status == 0 and "gfx942: 2 builds" in output, output
 

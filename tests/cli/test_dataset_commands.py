@@ -17,6 +17,7 @@ from fib_apply.data import (
 from fib_apply.report.starter import starter
 from tests import bindings
 from tests.cli.commands import output, run
+from tests.data.samples import write
 from tests.records import SCALE, marked, measured, solution, store
 
 
@@ -57,9 +58,7 @@ def test_validate_names_each_fault_and_executes_nothing(dataset_path, tmp_path):
     definition = SCALE.model_copy(update={"reference": trap + SCALE.reference})
     store(dataset_path, [marked(1), solution("unfit", trap + "def run(): ...")], [], definition)
     workload = {"definition": SCALE.name, "workload": {"uuid": "u", "axes": {}, "inputs": {}}}
-    lines = dataset_path / "workloads" / "w.jsonl"
-    lines.parent.mkdir()
-    lines.write_text(f"{json.dumps(workload)}\n{{torn\n")
+    lines = write(dataset_path / "workloads/w.jsonl", f"{json.dumps(workload)}\n{{torn\n")
     status, text, _ = run("validate")
     assert "unfit.json:1: error: run takes ()" in text
     assert f"{lines}:1: warning: not runnable: Missing value for axis 'rows'" in text

@@ -27,13 +27,9 @@ COMPLAINT = "without one adapted call"
 @pytest.fixture
 def environment(tmp_path):
     (tmp_path / "tmp").mkdir()
-    inherited = {name: value for name, value in os.environ.items() if "FIB_" not in name}
-    return inherited | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(CHECKOUT), os.getenv("PYTHONPATH")])),
-        "TMPDIR": str(tmp_path / "tmp"),
-        "FIB_DATASET_PATH": str(tmp_path / "dataset"),
-        "FIB_CACHE_PATH": str(tmp_path / "cache"),
-    }
+    path = os.pathsep.join(filter(None, [str(CHECKOUT), os.getenv("PYTHONPATH")]))
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("_FIB")}
+    return inherited | {"PYTHONPATH": path, "TMPDIR": str(tmp_path / "tmp")}
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import torch
 
 from fib_apply import apply, enable_apply, enable_tracing
 from fib_apply.data import Trace, TraceSet
-from tests.cli.commands import output, run
+from tests.cli.commands import merge, output
+from tests.data.samples import contents
 from tests.records import SCALE, imported, marked, measured, ones, solution, store
 from tests.report.made_up import H100, foreign, norm, timed
 from tests.substitution import normal
@@ -16,14 +17,6 @@ FIRST, SECOND = marked(1), marked(2)
 def report(*arguments):
     """The output, on one line with single spaces."""
     return " ".join(output("report", *arguments).split())
-
-
-def merge(target, *roots):
-    return run("report", "merge", "--output", target, *(f"--local={root}" for root in roots))
-
-
-def contents(root):
-    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def test_summary_of_the_public_dataset(corpus):

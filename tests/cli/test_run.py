@@ -12,15 +12,16 @@ import torch
 import fib_apply
 from fib_apply.data import TraceSet
 from tests.builders.solutions import NORM, TRITON_NORM, returning, solution
-from tests.cli.commands import refusal
+from tests.cli.commands import QUICKLY, refusal
+from tests.data.samples import write
 from tests.dispatch.counting import counted
 from tests.tracing.calls import norm_inputs, on_the_cpu_back_end
+from tests.tracing.written import lines_of
 
 pytestmark = on_the_cpu_back_end
 
 PLAIN, FUSED = "rmsnorm_h128_eps1e-05", "fused_add_rmsnorm_h128"
 DECODE = "gqa_paged_decode_h2_kv1_d64_ps16"
-QUICKLY = ["--warmup-runs", "0", "--iterations", "1", "--num-trials", "1"]
 # Written on flashinfer alone.
 APP = """
 import json, sys, torch, flashinfer
@@ -76,9 +77,8 @@ SOLUTIONS = {
 def evaluations(root, folder):
     """By definition and solution."""
     found = defaultdict(list)
-    for path in root.glob(f"{folder}/**/*.jsonl"):
-        for trace in map(json.loads, path.read_text().splitlines()):
-            found[trace["definition"], trace["solution"]].append(trace["evaluation"])
+    for trace in lines_of(root / folder):
+        found[trace["definition"], trace["solution"]].append(trace["evaluation"])
     return dict(found)
 
 
@@ -221,16 +221,14 @@ def test_a_crash_or_a_hang_costs_only_itself(command, traced, tmp_path):
 def test_a_public_dataset_is_measured_around_its_faults(command, corpus, dataset_path):
     """It was not traced here, so its reference must say which call it means."""
     for folder, suffix in (("definitions", "json"), ("workloads", "jsonl")):
-        (dataset_path / folder).mkdir(parents=True)
         for name in ("rmsnorm_h128", "fused_add_rmsnorm_h4096"):
             (path,) = corpus.glob(f"public/{folder}/**/{name}.{suffix}")
-            shutil.copyfile(path, dataset_path / folder / path.name)
+            write(dataset_path / folder / path.name, path.read_bytes())
     before = {path: path.read_bytes() for path in dataset_path.glob("*/*")}
     later = {"uuid": "w", "axes": {"batch_size": 1}, "inputs": {}, "fib_apply": {"version": 2}}
     line = json.dumps({"definition": "fused_add_rmsnorm_h4096", "workload": later})
     (dataset_path / "workloads/torn.jsonl").write_text(f"{line[:20]}\n{line}")
-    (dataset_path / "counts/rmsnorm").mkdir(parents=True)
-    (dataset_path / "counts/rmsnorm/fused_add_rmsnorm_h4096.json").write_text("")
+    write(dataset_path / "counts/rmsnorm/fused_add_rmsnorm_h4096.json", "")
     finished = command("run", *QUICKLY, "--definitions", "fused_add_rmsnorm_h4096")
     ((key, found),) = evaluations(dataset_path, "evidence").items()
     assert key == ("fused_add_rmsnorm_h4096", "fib_apply.rmsnorm")

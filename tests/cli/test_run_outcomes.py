@@ -9,13 +9,12 @@ from fib_apply.data import EvaluationStatus, TraceSet
 from fib_apply.errors import UserError
 from tests.bench import datasets
 from tests.bench.datasets import RIGHT_GEMM, RIGHT_NORM, evaluations, statuses
-from tests.cli.commands import output, refusal, run
+from tests.cli.commands import QUICKLY, output, refusal, run
 from tests.dispatch.counting import counted
 from tests.records import marked, measured
 from tests.tracing.calls import norm_inputs
 
 NORM, GEMM = datasets.norm(), datasets.gemm()
-FLAGS = ["--warmup-runs", "0", "--iterations", "1", "--num-trials", "1"]
 
 
 @pytest.mark.slow
@@ -27,7 +26,7 @@ def test_a_run_fails_until_a_missing_module_is_there(flashinfer, tmp_path, monke
     datasets.add(
         dataset, GEMM, [2], {"late": late, "wrong": "run = lambda x, w: 1 / 0"}, RIGHT_GEMM
     )
-    command = ["run", "--resume", *FLAGS, "--solutions", *datasets.own(dataset)]
+    command = ["run", "--resume", *QUICKLY, "--solutions", *datasets.own(dataset)]
     status, _, complaint = run(*command)
     assert status == 1 and complaint.endswith(f"nothing in {dataset.root} passed\n")
 
@@ -99,7 +98,7 @@ def test_a_mistyped_name_in_the_settings_is_refused(tmp_path, table, name, meant
 @pytest.mark.parametrize(
     ("folder", "command"),
     [
-        pytest.param("traces", ["run", *FLAGS], marks=pytest.mark.slow),
+        pytest.param("traces", ["run", *QUICKLY], marks=pytest.mark.slow),
         ("evidence", ["tune", "--", "true"]),
         ("solutions", ["add", "k.py", "--definition", GEMM.name]),
     ],

@@ -1,6 +1,6 @@
 """Small records of each kind."""
 
-from fib_apply.data import Definition, Solution, Trace
+from fib_apply.data import Definition, Solution, Trace, TraceSet
 
 DEFINITION = {
     "name": "gather",
@@ -50,7 +50,20 @@ def result(rows=4, **changes):
     return Trace(**TRACE | {"workload": workload, "evaluation": EVALUATION | changes})
 
 
-def write(path, text):
+def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def dataset_in(root):
+    """With the definition, and nothing else."""
+    dataset = TraceSet.from_path(root)
+    dataset.add_definition(definition())
+    return dataset
+
+
+def contents(root):
+    """The files in a dataset's folders, and so without its lock."""
+    paths = (path for path in root.glob("*/**/*") if path.is_file())
+    return {path.relative_to(root): path.read_bytes() for path in paths}

@@ -1,7 +1,6 @@
 """Real public data, read from a folder beside the checkout."""
 
 import json
-import shutil
 from collections import Counter
 from itertools import chain
 
@@ -10,6 +9,7 @@ import pytest
 from fib_apply.data import Definition, Trace, TraceSet, load_json_file, load_jsonl_file
 from fib_apply.data.files import dump
 from tests.conftest import CORPUS
+from tests.data.samples import write
 
 ODD = CORPUS / "odd"
 pytestmark = pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus is absent")
@@ -26,9 +26,7 @@ def odd(tmp_path_factory):
     root = tmp_path_factory.mktemp("odd")
     folders = {"fi": "definitions", "def": "definitions", "wl": "workloads", "trace": "traces"}
     for path in ODD.iterdir():
-        folder = root / folders[path.name.partition("_")[0]]
-        folder.mkdir(exist_ok=True)
-        shutil.copyfile(path, folder / path.name)
+        write(root / folders[path.name.partition("_")[0]] / path.name, path.read_bytes())
     return TraceSet.from_path(root)
 
 

@@ -26,6 +26,7 @@ from tests.data.samples import (
     SPEC,
     TRACE,
     WORKLOAD,
+    dataset_in,
     definition,
     result,
     solution,
@@ -36,21 +37,7 @@ from tests.data.samples import (
 
 @pytest.fixture
 def dataset(tmp_path):
-    dataset = TraceSet.from_path(tmp_path / "my données")
-    dataset.add_definition(definition())
-    return dataset
-
-
-def test_bom_crlf_and_capitals_read_like_a_clean_file(tmp_path):
-    capitalised = SOLUTION | {"spec": SPEC | {"language": "Python"}}
-    for name, text in {
-        "definitions/a.json": json.dumps(DEFINITION, indent=1),
-        "solutions/a.json": json.dumps(capitalised, indent=1),
-        "traces/a.jsonl": f"{json.dumps(TRACE)}\n\n{json.dumps(TRACE)}",
-    }.items():
-        write(tmp_path / name, "\ufeff" + text.replace("\n", "\r\n"))
-    groups = [{"gather": each} for each in (definition(), [solution()], [result(), result()])]
-    assert TraceSet.from_path(tmp_path) == TraceSet(tmp_path, groups[0], groups[1], {}, groups[2])
+    return dataset_in(tmp_path / "my données")
 
 
 def test_an_input_without_a_type_is_known_by_its_keys(tmp_path):

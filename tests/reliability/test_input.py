@@ -9,10 +9,11 @@ import shutil
 import pytest
 
 import fib_apply
-from fib_apply import builders, cli
+from fib_apply import builders
 from fib_apply.data import TraceSet
 from fib_apply.evidence.reader import EvidenceReader
 from tests.builders.solutions import NORM, TRITON_NORM
+from tests.cli.commands import merge
 from tests.data import samples
 from tests.evidence import measured
 from tests.reliability.serving import serve, with_a_winner
@@ -93,7 +94,7 @@ def test_folders_with_a_tilde_spaces_and_accents(tmp_path, monkeypatch, caplog, 
     source = NORM if language == "python" else TRITON_NORM
     with_a_winner(home / "données [1]", source, language=language)
     assert traced_and_served() == {"hits": 2, "misses": 1} and not caplog.messages
-    assert not cli.main(["report", "merge", "--local", "~/données [1]", "--output", "~/b ü"])
+    assert merge("~/b ü", "~/données [1]").status == 0
     assert traced_and_served("~/b ü") == {"hits": 2, "misses": 1}
     assert calls_by_size(home / "b ü") == {2: 2, 3: 2, 30: 2}
     assert {path.name for path in home.iterdir()} == {"données [1]", "缓存 *", "b ü"}
@@ -115,7 +116,7 @@ def test_names_and_paths_never_lead_outside(tmp_path, way, monkeypatch):
     dataset.add_workload_traces([trace])
     dataset.add_workload_blob_tensor(way, way, {})
 
-    cli.main(["report", "merge", "--local", str(source), "--output", str(merged)])
+    merge(merged, source)
     builders.forget()
     assert builders.load(TraceSet.from_path(merged).get_solution(way))() == 7
     assert "outside" in dataset.why_not_runnable(way, trace.workload)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import fib_apply
-from fib_apply import cli
 from fib_apply.bench import BenchmarkConfig
 from fib_apply.bench.scheduling.selection import JobFilter
 from fib_apply.data import Problem, TraceSet, files
+from tests.cli.commands import merge, run
 from tests.data import samples
 from tests.data.samples import DEFINITION, TRACE, WORKLOAD, write
 from tests.dispatch.counting import counted
@@ -41,26 +41,17 @@ def grown(path, size, text=""):
 
 @pytest.fixture
 def dataset(dataset_path):
-    dataset = TraceSet.from_path(dataset_path)
-    dataset.add_definition(samples.definition())
-    return dataset
+    return samples.dataset_in(dataset_path)
 
 
-def test_a_huge_file_costs_only_itself(dataset, tmp_path, capsys):
+def test_a_huge_file_costs_only_itself(dataset, tmp_path):
     for name in ("definitions/a.json", "solutions/b.json", "traces/c.jsonl", "counts/d.json"):
         grown(dataset.root / name, TIB)
     blob = {"type": "safetensors", "path": "blob/e", "tensor_key": "indices"}
     grown(dataset.root / blob["path"], TIB)
     dataset.add_workload_traces([samples.workload_trace(inputs={"indices": blob})])
-
-    def commands():
-        cli.main(["validate", "--local", str(dataset.root)])
-        checked = "".join(capsys.readouterr())
-        merged = str(tmp_path / "merged")
-        cli.main(["report", "merge", "--local", str(dataset.root), "--output", merged])
-        return checked, "".join(capsys.readouterr())
-
-    checked, merged = in_little_memory(commands)
+    checked = in_little_memory(lambda: run("validate")).out
+    merged = in_little_memory(lambda: merge(tmp_path / "merged", dataset.root)).err
     assert [text.count("the limit for such a file") for text in (checked, merged)] == [4, 5]
     assert len(TraceSet.from_path(tmp_path / "merged").workloads["gather"]) == 1
 
@@ -101,15 +92,14 @@ def test_a_deeply_nested_config_is_an_ordinary_error(tmp_path):
         {"fib_apply": {"lengths": [[1, 1]], "queries": [[1, 10**12]]}},
     ],
 )
-def test_a_huge_tensor_is_named_and_reaches_no_worker(dataset, changes, capsys):
+def test_a_huge_tensor_is_named_and_reaches_no_worker(dataset, changes):
     dataset.add_workload_traces(
         [samples.workload_trace(), samples.workload_trace(uuid="huge", **changes)]
     )
     selection = JobFilter(dataset, [], [])
     assert [each.uuid for each, _ in selection.bundles[0].workloads] == [WORKLOAD["uuid"]]
     assert "huge" in selection.notes[0] and "past the limit" in selection.notes[0]
-    cli.main(["validate", "--local", str(dataset.root)])
-    assert "past the limit" in "".join(capsys.readouterr())
+    assert "past the limit" in run("validate").out
 
 
 def test_nothing_is_written_that_could_not_be_read(dataset):

@@ -1,11 +1,10 @@
 """The report in a real Chromium. Where there is none, these tests are skipped."""
 
-import shutil
-
 import pytest
 
 from fib_apply import settings
 from tests.cli import commands
+from tests.data.samples import write
 from tests.report.reader import CHROMIUM, Reader, chromium
 
 
@@ -15,9 +14,7 @@ def shipped(tmp_path, monkeypatch):
     folder = tmp_path / "shipped"
     for name in ("rmsnorm_h4096", "gelu_and_mul_i24576"):
         for path in settings.SHIPPED_DATASET.rglob(f"{name}.json*"):
-            copy = folder / path.relative_to(settings.SHIPPED_DATASET)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy)
+            write(folder / path.relative_to(settings.SHIPPED_DATASET), path.read_bytes())
     monkeypatch.setattr(settings, "SHIPPED_DATASET", folder)
     return folder
 

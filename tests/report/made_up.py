@@ -1,18 +1,11 @@
 """Results with known answers, for the reports' tests."""
 
-import json
-
 from fib_apply.data import Definition
 from fib_apply.evidence.records import installed_versions
 from fib_apply.ops.rmsnorm import RMSNorm
 from tests.records import SCALE, imported, measured
 
 H100 = "NVIDIA H100 80GB HBM3"
-
-
-def lines_of(folder):
-    paths = folder.rglob("*.jsonl")
-    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
 
 
 def timed(own, size, microseconds, *, stock=12, hardware=H100, definition=SCALE, **facts):

@@ -11,7 +11,8 @@ import pytest
 from fib_apply.report.survey import Survey
 from tests.cli.commands import output
 from tests.records import marked, solution, store
-from tests.report.made_up import H100, foreign, lines_of, timed
+from tests.report.made_up import H100, foreign, timed
+from tests.tracing.written import lines_of
 
 pytestmark = pytest.mark.usefixtures("shipped")
 NORM = "rmsnorm_h4096"

@@ -2,15 +2,16 @@
 
 import math
 import re
-import shutil
 
 import pytest
 
 from fib_apply import settings
 from fib_apply.data import Definition, Solution, Trace
 from tests.cli.commands import output
+from tests.data.samples import write
 from tests.records import imported, marked, measured, solution, store
-from tests.report.made_up import H100, lines_of, norm, timed
+from tests.report.made_up import H100, norm, timed
+from tests.tracing.written import lines_of
 
 
 @pytest.mark.exhaustive
@@ -57,9 +58,8 @@ def test_the_public_corpus(visualize, corpus):
 def test_odd_and_unreadable_records_cost_only_themselves(visualize, corpus, dataset_path):
     for path in (corpus / "odd").iterdir():
         lines = "workloads" if path.name.startswith("wl_") else "traces"
-        folder = dataset_path / ("definitions" if path.suffix == ".json" else lines)
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder)
+        folder = "definitions" if path.suffix == ".json" else lines
+        write(dataset_path / folder / path.name, path.read_bytes())
     reader = visualize()
     assert "Faulty records" in reader.page.inner_text("main")
     assert "rmsnorm_h4096" in reader.column("#unmeasured", "Definition")

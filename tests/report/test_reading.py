@@ -6,7 +6,8 @@ import pytest
 
 from fib_apply.evidence.records import toolchain_versions
 from tests.records import SCALE, marked, solution, store
-from tests.report.made_up import H100, foreign, lines_of, timed
+from tests.report.made_up import H100, foreign, timed
+from tests.tracing.written import lines_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shipped")]
 FIRST, SECOND = marked(1), marked(2)

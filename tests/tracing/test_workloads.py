@@ -165,12 +165,12 @@ def test_flashinfer_bench_loads_it_and_reproduces_the_calls(flashinfer, dataset_
 )
 def test_a_definition_of_somebody_elses_stays(flashinfer, dataset_path, corpus, file, shared):
     """One that takes the same tensors gets the workloads. Beside any other, ours is renamed."""
-    (dataset_path / "definitions" / "rmsnorm").mkdir(parents=True)
-    path = shutil.copyfile(corpus / file, dataset_path / "definitions/rmsnorm/rmsnorm_h4096.json")
+    theirs = (corpus / file).read_bytes()
+    path = write(dataset_path / "definitions/rmsnorm/rmsnorm_h4096.json", theirs)
     for _ in range(2):
         with fib_apply.enable_tracing():
             flashinfer.rmsnorm(*norm_inputs(width=4096), eps=1e-5)
-    assert path.read_bytes() == (corpus / file).read_bytes()
+    assert path.read_bytes() == theirs
     ((name, (workload,)),) = workloads(dataset_path).items()
     assert (name == "rmsnorm_h4096") == shared
     assert set(TraceSet.from_path(dataset_path).definitions) == {"rmsnorm_h4096", name}

@@ -5,12 +5,16 @@ import json
 import safetensors.torch
 
 
+def lines_of(folder):
+    paths = folder.rglob("*.jsonl")
+    return [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+
+
 def workloads(root):
     """By definition name, in the order of writing."""
     found = {}
-    for path in root.glob("workloads/*/*.jsonl"):
-        for trace in map(json.loads, path.read_text().splitlines()):
-            found.setdefault(trace["definition"], []).append(trace["workload"])
+    for trace in lines_of(root / "workloads"):
+        found.setdefault(trace["definition"], []).append(trace["workload"])
     return found
 
 
