@@ -94,6 +94,7 @@ class Adapter(ABC):
     # "name=-1" names one further value that means the same as the default.
     ignored: ClassVar[Sequence[str]] = ("enable_pdl",)
     writes: ClassVar[Sequence[str]] = ("out", "lse")  # the parameters that a call writes to
+    usual_flags: ClassVar[tuple[str, ...]] = ()  # those of its usual form
     returns_scratch: ClassVar[bool] = False  # so that only what it writes is its result
     # Whether `read` looks at nothing but its arguments, and of a tensor at no more than a guard
     # holds. Then a call like an earlier one is not read. The context must be None or a tuple.
@@ -173,9 +174,12 @@ class Adapter(ABC):
         """Which of the host's implementations serves a call, unless the call chooses."""
         return self.host.backend or self.host.name
 
+    def form(self, flags: Sequence[str] = ()) -> Form:
+        return Form(self.name, tuple(flags), self.backend())
+
     def usual_forms(self) -> Sequence[Form]:
         """The forms in which to measure a workload that does not say how it was called."""
-        return [Form(self.name, (), self.backend())]
+        return [self.form(self.usual_flags)]
 
     def nearest(self, op: Any) -> Op:
         """An op that it serves, as the installed release of the host computes it."""

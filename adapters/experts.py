@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from fib_apply.adapters.base import (
     require,
     require_like_but_for_strides,
 )
+from fib_apply.adapters.layers import IN_PLACE, NEW, OUT
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
@@ -33,7 +34,6 @@ from fib_apply.ops.fused_experts import PLAIN, FusedExperts
 from fib_apply.ops.scaled_gemm import BLOCK_SIZE
 from fib_apply.ops.sizes import Case, Size
 
-NEW, OUT, IN_PLACE = (), ("out",), ("in_place",)
 WEIGHTS = ("gate_up_weights", "down_weights")
 BLOCK_SHAPE = [BLOCK_SIZE, BLOCK_SIZE]
 
@@ -59,7 +59,6 @@ class Experts(Adapter):
     op_class = FusedExperts
     layout: ClassVar[str] = PLAIN
     quantised: ClassVar[bool] = False  # whether the input of weights in fp8 comes in fp8
-    usual_flags: ClassVar[tuple[str, ...]] = NEW
     activations: ClassVar[Sequence[str]] = ("silu",)
     takes_factor: ClassVar[bool] = False
     padded_weights: ClassVar[bool] = False  # whether the host heeds the stride between their rows
@@ -72,9 +71,6 @@ class Experts(Adapter):
             and (self.takes_factor or op.factor == 1)
         )
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, self.usual_flags, self.backend())]
-
     def describe(self, key: Any) -> Call:
         (shape, given, ids, down, stored, scales), dtype, activation, factor, flags, device = key
         packed = stored.itemsize != 2 and "float8" not in str(stored)
@@ -85,24 +81,21 @@ class Experts(Adapter):
         require(scales == 2 * bool(kind) + quantised, "the scales are not those of blocks in fp8")
         require((len(shape), len(ids), len(down)) == (2, 2, 3), "an argument has unexpected axes")
         require(ids.numel() and down.numel(), "an argument is empty")
-        known = activation in self.activations
-        require(known, f"the activation is {activation}")
+        require(activation in self.activations, f"the activation is {activation}")
         sizes = down[0], ids[1], down[1], down[2]
         op = FusedExperts(
             dtype_name(dtype), *sizes, activation, self.layout, kind, quantised, float(factor)
         )
-        return Call(op, Form(self.name, flags, self.backend()), Size(shape[0]), device)
+        return Call(op, self.form(flags), Size(shape[0]), device)
 
     def operands(self, call: Call, tensors: Tensors) -> dict[str, Tensor]:
         return dict(zip(call.op.shapes(call.size.rows), tensors, strict=False))
 
     def check(self, call: Call, tensors: Tensors) -> None:
-        op = _op(call)
+        op = cast(FusedExperts, call.op)
         shapes, stored = op.shapes(call.size.rows), getattr(torch, op.fp8_dtype or op.dtype)
-        dtypes = dict.fromkeys(WEIGHTS, stored) | {
-            "topk_ids": torch.int32,
-            "output": op.torch_dtype,
-        }
+        dtypes = dict.fromkeys(WEIGHTS, stored)
+        dtypes |= {"topk_ids": torch.int32, "output": op.torch_dtype}
         dtypes["hidden_states"] = stored if op.quantised else op.torch_dtype
         for name, tensor in self.operands(call, tensors).items():
             dtype = dtypes.get(name, torch.float32)
@@ -118,7 +111,7 @@ class Experts(Adapter):
         return out
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
-        op, flags, returned = _op(call), call.form.flags, self.returned
+        op, flags, returned = cast(FusedExperts, call.op), call.form.flags, self.returned
         x, ids, shares, gate_up, down, *scales = tensors[: -1 if flags == OUT else None]
         shapes = (ids.numel(), op.intermediate_size), (ids.numel(), op.hidden_size), x.shape
         examples = [x.new_empty(shape, dtype=op.torch_dtype) for shape in shapes]
@@ -180,8 +173,3 @@ class Experts(Adapter):
 def in_usual_order(x: Inputs) -> Tensors:
     """Of the definition's inputs, those with which vLLM's, SGLang's and aiter's calls begin."""
     return tuple(x[name] for name in ("hidden_states", *WEIGHTS, "topk_weights", "topk_ids"))
-
-
-def _op(call: Call) -> FusedExperts:
-    assert isinstance(call.op, FusedExperts)
-    return call.op

@@ -79,7 +79,7 @@ class Chain(Adapter):
 
     def describe(self, key: Any) -> Call:
         op, rows, device = key
-        return Call(op, self.usual_forms()[0], Size(rows), device, op)
+        return Call(op, self.form(), Size(rows), device, op)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         for name, tensor in named(call.details, tensors).items():

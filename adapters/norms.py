@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters.base import (
-    Adapter,
     BindKernel,
     Call,
     CallSetup,
@@ -23,21 +22,22 @@ from fib_apply.adapters.base import (
     require,
     require_like,
 )
-from fib_apply.adapters.layouts import allocator, laid_out, lay_out, layout_of
+from fib_apply.adapters.layers import NEW, OUT, Layer
+from fib_apply.adapters.layouts import allocator, layout_of
 from fib_apply.errors import Declined, FailedInPlace
 from fib_apply.log import summarise
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
 from fib_apply.ops.sizes import Case, Size
 
-NEW, OUT, IN_PLACE = (), ("out",), ("in_place",)
 PER_HEAD = "per_head"  # the input is [tokens, heads, width], and each head is a row of the op
 
 
-class Norm(Adapter):
+class Norm(Layer):
     op_class: ClassVar[type[RMSNorm]]
-    # The tensors that `read` returns. Those that the definition has bear its names.
-    tensor_names: ClassVar[tuple[str, ...]]
     stateless = True
+
+    def constants(self, op: RMSNorm) -> tuple[float]:
+        return (op.eps,)
 
     def takes_heads(self) -> bool:
         return False
@@ -50,11 +50,11 @@ class Norm(Adapter):
             require(len(shape) == 2, "input is not a matrix")
         require(shape.numel(), "input is empty")
         op = self.op_class(dtype_name(dtype), shape[-1], number(eps, "eps"))
-        return Call(op, Form(self.name, flags, self.backend()), Size(shape[:-1].numel()), device)
+        return Call(op, self.form(flags), Size(shape[:-1].numel()), device)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         rows, *heads, width = shape = tensors[0].shape
-        for name, tensor in zip(self.tensor_names, tensors, strict=False):
+        for name, tensor in self.named(tensors).items():
             expected = (width,) if name == "weight" else shape
             require_like(tensor, name, expected, call.op.torch_dtype, call.device)
             if name != "weight" and heads:
@@ -65,7 +65,7 @@ class Norm(Adapter):
                 require(width % 8 or not tensor.stride(0) % 8, f"the rows of {name} are unaligned")
 
     def snapshot(self, call: Call, context: None, tensors: Tensors) -> Snapshot:
-        layout = layout_of(**dict(zip(self.tensor_names, tensors, strict=False)))
+        layout = layout_of(**self.named(tensors))
         if PER_HEAD in call.form.flags:
             layout.setdefault("hidden_states", {})["heads"] = tensors[0].shape[1]
         return Snapshot(layout, {"batch_size": call.size.rows})
@@ -102,18 +102,11 @@ class PlainNorm(Norm):
 
         return serve
 
-    def setup(
-        self, op: RMSNorm, form: Form, case: Case, inputs: Inputs, copies: Copies
-    ) -> CallSetup:
+    def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         if PER_HEAD in form.flags:  # the traced number of heads need not divide a ladder's rows
             heads = math.gcd(case.rows, case.layout.get("hidden_states", {}).get("heads", 1))
             inputs = {**inputs, "hidden_states": inputs["hidden_states"].unflatten(0, (-1, heads))}
-        laid = laid_out(inputs, case.layout)
-        x = laid["hidden_states"]
-        given = lay_out(x, case.layout.get("out", {})) if "out" in form.flags else []
-        out = given[0] if given else x if "in_place" in form.flags else None
-        calls = [((x, laid["weight"], op.eps), {} if out is None else {"out": out})]
-        return CallSetup(calls, laid, given, lambda returned: {"output": returned})
+        return super().setup(op, form, case, inputs, copies)
 
 
 class FusedNorm(Norm):
@@ -121,6 +114,7 @@ class FusedNorm(Norm):
 
     op_class: ClassVar[type[RMSNorm]] = FusedAddRMSNorm
     tensor_names: ClassVar[tuple[str, ...]] = ("hidden_states", "residual", "weight")
+    result_names = ("output", "residual")
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
         launch = bind(*tensors, tensors[0])
@@ -165,11 +159,3 @@ class FusedNorm(Norm):
                 ) from error
 
         return serve
-
-    def setup(
-        self, op: RMSNorm, form: Form, case: Case, inputs: Inputs, copies: Copies
-    ) -> CallSetup:
-        laid = laid_out(inputs, case.layout)
-        x, residual = laid["hidden_states"], laid["residual"]
-        calls: list[Any] = [((x, residual, laid["weight"], op.eps), {})]
-        return CallSetup(calls, laid, [], lambda _: {"output": x, "residual": residual})

@@ -1,7 +1,7 @@
 """What the adapters of dense matrix products share."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from fib_apply.adapters.base import (
 from fib_apply.adapters.layouts import allocator, laid_out, lay_out, layout_of
 from fib_apply.errors import Declined
 from fib_apply.ops.gemm import MOST_STRIDE, Gemm
-from fib_apply.ops.sizes import Case
+from fib_apply.ops.sizes import Case, Size
 from fib_apply.torch_internals import is_zero_tensor
 
 OUT = "out"
@@ -52,25 +52,24 @@ class Product(Adapter):
             operands = {"A": a.view(call.size.rows, a.shape[-1]), "B": self.weights(b)}
         except RuntimeError:
             raise Declined("the rows of the input are not evenly spaced") from None
-        names = ["bias"] * _op(call).bias + ["C"]
+        names = ["bias"] * cast(Gemm, call.op).bias + ["C"]
         return operands | dict(zip(names, rest, strict=False))
 
     def check(self, call: Call, tensors: Tensors) -> None:
-        op, rows = _op(call), call.size.rows
+        op, rows = cast(Gemm, call.op), call.size.rows
         shapes = {"A": (rows, op.k), "B": (op.n, op.k), "bias": (op.n,), "C": (rows, op.n)}
         for name, tensor in self.operands(call, tensors).items():
             require_like(tensor, name, shapes[name], op.torch_dtype, call.device)
             lazy = tensor.is_meta or tensor.is_neg() or is_zero_tensor(tensor)
             require(not lazy, f"{name} does not hold its values")
             if name in "AB" and len(tensor) > 1:
-                require(
-                    op.k <= tensor.stride(0) < MOST_STRIDE, f"the rows of {name} are oddly spaced"
-                )
+                pitch = tensor.stride(0)
+                require(op.k <= pitch < MOST_STRIDE, f"the rows of {name} are oddly spaced")
                 # Such rows would get narrow loads, which no evidence has timed.
-                require(op.k % 8 or not tensor.stride(0) % 8, f"the rows of {name} are unaligned")
+                require(op.k % 8 or not pitch % 8, f"the rows of {name} are unaligned")
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
-        operands, op = self.operands(call, tensors), _op(call)
+        operands, op = self.operands(call, tensors), cast(Gemm, call.op)
         example = operands["A"].new_empty(*tensors[0].shape[:-1], op.n)
         new, new_scratch, has_bias = allocator(example), None, op.bias
 
@@ -112,24 +111,21 @@ class Product(Adapter):
     def setup(self, op: Gemm, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         laid = laid_out({name: x for name, x in inputs.items() if name != "B"}, case.layout)
         weights = lay_out(inputs["B"], case.layout.get("B", {}), copies(inputs["B"].nbytes))
-        given = [laid["A"].new_empty(case.rows, op.n)] * (OUT in form.flags)
-        calls = [self.arguments(form, laid["A"], b, laid.get("bias"), *given) for b in weights]
-        held = {name: weights[0] if name == "B" else laid[name] for name in inputs}
-        return CallSetup(calls, held, given, lambda returned: {"C": returned})
+        held = {**inputs, **laid, "B": weights[0]}
+        given = {"C": laid["A"].new_empty(case.rows, op.n)} if OUT in form.flags else {}
+        calls = [self.arguments(op, form, held | given | {"B": each}) for each in weights]
+        return CallSetup(calls, held, [*given.values()], lambda returned: {"C": returned})
 
-    def arguments(
-        self, form: Form, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None = None
-    ) -> Arguments:
-        """Of the host's call, from the definition's inputs."""
-        return (a, b, bias), {}
+    def arguments(self, op: Gemm, form: Form, x: Inputs) -> Arguments:
+        """Of the host's call, from the definition's tensors."""
+        return (x["A"], x["B"], x.get("bias")), {}
 
 
-def gemm_of(shape: torch.Size, weights: torch.Size, dtype: torch.dtype, plain: bool) -> Gemm:
+def product_call(
+    form: Form, shape: torch.Size, weights: torch.Size, dtype: torch.dtype, device: int, plain: bool
+) -> Call:
+    """From the shapes of the input and of `B`. A `plain` product has no bias."""
     require(len(weights) == 2 and shape[-1:] == weights[1:], "the shapes do not make a product")
     require(shape.numel() and weights.numel(), "an argument is empty")
-    return Gemm(dtype_name(dtype), weights[0], weights[1], not plain)
-
-
-def _op(call: Call) -> Gemm:
-    assert isinstance(call.op, Gemm)
-    return call.op
+    op = Gemm(dtype_name(dtype), weights[0], weights[1], not plain)
+    return Call(op, form, Size(shape[:-1].numel()), device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from threading import get_ident
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -57,6 +57,7 @@ class ScaledProduct(Adapter):
     takes_bias: ClassVar[bool] = False
     shuffled: ClassVar[bool] = False
     padded_weights: ClassVar[bool] = False  # whether the host heeds the stride between their rows
+    turned_scales: ClassVar[bool] = False  # whether the input's blocks' scales may lie by column
 
     def serves(self, op: Op) -> bool:
         if not isinstance(op, ScaledGemm):
@@ -69,8 +70,8 @@ class ScaledProduct(Adapter):
         require(len(a) == len(b) == 2 and a[1] == b[1], "the shapes do not make a product")
         return a[0], b[0], b[1]
 
-    def form(self, option: Any, flags: tuple[str, ...]) -> Form:
-        return Form(self.name, flags, self.backend())
+    def form_with(self, option: Any, flags: tuple[str, ...]) -> Form:
+        return self.form(flags)
 
     def describe(self, key: Any) -> Call:
         (a, b, b_scale), kind, dtype, device, (bias, out), option, _ = key
@@ -80,19 +81,19 @@ class ScaledProduct(Adapter):
         require(scaling in self.scalings, f"the weights are scaled by {scaling}")
         require(self.takes_bias or not bias, "bias was given")
         op = ScaledGemm(dtype_name(dtype), n, k, bias, scaling, self.shuffled, fp8_name(kind))
-        return Call(op, self.form(option, (OUT,) * out), Size(rows), device)
+        return Call(op, self.form_with(option, (OUT,) * out), Size(rows), device)
 
     def as_defined(self, op: ScaledGemm, tensors: Tensors) -> Sequence[Tensor]:
         """Views of the call's tensors, from the same addresses, in the definition's shapes."""
         return tensors
 
     def operands(self, call: Call, tensors: Tensors) -> dict[str, Tensor]:
-        op = _op(call)
+        op = cast(ScaledGemm, call.op)
         names = ["A", "B", "A_scale", "B_scale", *["bias"] * op.bias, "C"]
         return dict(zip(names, self.as_defined(op, tensors), strict=False))
 
     def check(self, call: Call, tensors: Tensors) -> None:
-        op = _op(call)
+        op = cast(ScaledGemm, call.op)
         shapes, kind = op.shapes(call.size.rows), getattr(torch, op.fp8_dtype)
         for name, tensor in self.operands(call, tensors).items():
             dtype = kind if name in "AB" else torch.float32 if "scale" in name else op.torch_dtype
@@ -101,19 +102,15 @@ class ScaledProduct(Adapter):
             if name == "B" and self.padded_weights:
                 pitch, step = tensor.stride()
                 dense = step == 1 and pitch % 16 == 0 and op.k <= pitch < MOST_STRIDE
-            elif name == "A_scale" and op.scaling == BLOCK:
-                dense = self.reads_scales(tensor)
+            elif name == "A_scale" and self.turned_scales:
+                dense = dense or tensor.T.is_contiguous()
             require(dense, f"{name} is not contiguous")
 
-    def reads_scales(self, a_scale: Tensor) -> bool:
-        """Whether the host reads the blocks' scales where their strides say that they are."""
-        return a_scale.is_contiguous()
-
     def result_shape(self, call: Call, tensors: Tensors) -> Sequence[int]:
-        return *tensors[0].shape[:-1], _op(call).n
+        return *tensors[0].shape[:-1], cast(ScaledGemm, call.op).n
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
-        op, operands = _op(call), self.operands(call, tensors)
+        op, operands = cast(ScaledGemm, call.op), self.operands(call, tensors)
         example = tensors[0].new_empty(self.result_shape(call, tensors), dtype=op.torch_dtype)
         new, new_scratch = allocator(example), None
         has_bias, has_out = op.bias, operands.pop("C", None) is not None
@@ -168,8 +165,3 @@ class ScaledProduct(Adapter):
 def as_matrix(scale: Tensor) -> Tensor:
     """A whole tensor's scale comes with any number of axes."""
     return scale.view(1, 1) if scale.numel() == 1 else scale
-
-
-def _op(call: Call) -> ScaledGemm:
-    assert isinstance(call.op, ScaledGemm)
-    return call.op

@@ -1,7 +1,7 @@
 """aiter's norms and dense product. Each is a torch op, called by a function without a signature."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from inspect import Parameter
 from threading import get_ident
 from typing import Any
@@ -23,11 +23,12 @@ from fib_apply.adapters.base import (
     Tensors,
     require,
 )
+from fib_apply.adapters.layers import IN_PLACE, NEW, OUT
 from fib_apply.adapters.layouts import laid_out, lay_out
-from fib_apply.adapters.norms import IN_PLACE, NEW, OUT, FusedNorm, PlainNorm
-from fib_apply.adapters.products import Product, gemm_of
+from fib_apply.adapters.norms import FusedNorm, PlainNorm
+from fib_apply.adapters.products import Product, product_call
 from fib_apply.ops.rmsnorm import RMSNorm
-from fib_apply.ops.sizes import Case, Size
+from fib_apply.ops.sizes import Case
 from fib_apply.torch_internals import schema_of
 
 _DTYPES = {5: torch.float16, 15: torch.bfloat16}  # as a schema numbers them
@@ -79,7 +80,7 @@ class AddNorm(Registered, FusedNorm):
     name = "aiter_rmsnorm2d_with_add"
     target = "aiter.ops.rmsnorm:rmsnorm2d_fwd_with_add"
     tensor_names = (*FusedNorm.tensor_names, "out", "residual_out")
-    writes = ("out", "residual_out")
+    writes, usual_flags = ("out", "residual_out"), OUT
 
     @staticmethod
     def read(
@@ -94,9 +95,6 @@ class AddNorm(Registered, FusedNorm):
         key = (input.shape, input.dtype, input.get_device(), epsilon, IN_PLACE if in_place else OUT)
         tensors = (input, residual_in, weight)
         return key, None, tensors if in_place else (*tensors, out, residual_out)
-
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, OUT, self.backend())]
 
     def with_kernel(self, call: Call, bind: BindKernel, context: None, tensors: Tensors) -> Serve:
         if call.form.flags == IN_PLACE:
@@ -150,8 +148,7 @@ class TunedGemm(Registered, Product):
         shape, weights, dtype, device, plain, otype, _ = key
         require(otype in (None, dtype), "the output has another dtype")
         require(len(shape) > 1, "the input is not a matrix")
-        op = gemm_of(shape, weights, dtype, plain)
-        return Call(op, self.usual_forms()[0], Size(shape[:-1].numel()), device)
+        return product_call(self.form(), shape, weights, dtype, device, plain)
 
 
 ADAPTERS = (RmsNorm(), Norm2d(), AddNorm(), TunedGemm())

@@ -72,16 +72,13 @@ class ShuffledByBlock(ByBlock):
 
     name = "aiter_gemm_a8w8_blockscale_bpreshuffle"
     target = f"{MODULE}:gemm_a8w8_blockscale_bpreshuffle"
-    shuffled = True
+    shuffled = turned_scales = True
 
     def as_defined(self, op: ScaledGemm, tensors: Tensors) -> Sequence[Tensor]:
         a, b, a_scale, b_scale = tensors
         dense = a_scale.ndim == 2 and (a_scale.is_contiguous() or a_scale.T.is_contiguous())
         require(dense, "A_scale is not contiguous")
         return a, b, a_scale.as_strided(a_scale.shape, (1, len(a_scale))), b_scale
-
-    def reads_scales(self, a_scale: Tensor) -> bool:
-        return True
 
     def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
         turned = {**inputs, "A_scale": inputs["A_scale"].T.contiguous().T}
@@ -93,14 +90,11 @@ class TritonByBlock(ScaledProduct):
 
     name = "aiter_triton_gemm_a8w8_blockscale"
     target = "aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale:gemm_a8w8_blockscale"
-    padded_weights = True
+    padded_weights = turned_scales = True
 
     @staticmethod
     def read(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype) -> Reading:
         return reading((x, w, x_scale, w_scale), dtype)
-
-    def reads_scales(self, a_scale: Tensor) -> bool:
-        return a_scale.is_contiguous() or a_scale.T.is_contiguous()
 
 
 ADAPTERS = (ByRow(), ShuffledByRow(), ByBlock(), ShuffledByBlock(), TritonByBlock())

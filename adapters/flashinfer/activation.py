@@ -8,14 +8,9 @@ from torch import Tensor
 from fib_apply.adapters.base import (
     BindKernel,
     Call,
-    CallSetup,
-    Copies,
-    Form,
     Function,
-    Inputs,
     Reading,
     Serve,
-    Snapshot,
     Tensors,
     dtype_name,
     require,
@@ -23,16 +18,18 @@ from fib_apply.adapters.base import (
 )
 from fib_apply.adapters.compilable import Compilable
 from fib_apply.adapters.flashinfer import WITH_NATIVE
-from fib_apply.adapters.layouts import allocator, laid_out, lay_out, layout_of
+from fib_apply.adapters.layers import Layer
+from fib_apply.adapters.layouts import allocator
 from fib_apply.ops.activation import Activation, GeluAndMul, GeluTanhAndMul, SiluAndMul
-from fib_apply.ops.sizes import Case, Size
+from fib_apply.ops.sizes import Size
 
 
-class _Gated(Compilable):
+class _Gated(Layer, Compilable):
     """A call's details are the shape of its output."""
 
     op_class: ClassVar[type[Activation]]
     stateless = True
+    tensor_names = ("input", "out")
 
     @staticmethod
     def read(input: Tensor, out: Tensor | None) -> Reading:
@@ -50,11 +47,11 @@ class _Gated(Compilable):
         require(shape[-1] % 16 == 0, "half a row is not a multiple of 16 bytes")
         op = self.op_class(dtype_name(dtype), shape[-1] // 2)
         size, result = Size(shape[:-1].numel()), (*shape[:-1], op.intermediate_size)
-        return Call(op, Form(self.name, flags, "cuda"), size, device, result)
+        return Call(op, self.form(flags), size, device, result)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         # flashinfer ignores strides.
-        for name, tensor in zip(("input", "out"), tensors, strict=False):
+        for name, tensor in self.named(tensors).items():
             require(tensor.is_contiguous(), f"{name} is not contiguous")
         for out in tensors[1:]:
             require_like(out, "out", call.details, call.op.torch_dtype, call.device)
@@ -79,18 +76,8 @@ class _Gated(Compilable):
 
         return serve
 
-    def snapshot(self, call: Call, context: None, tensors: Tensors) -> Snapshot:
-        named = dict(zip(("input", "out"), tensors, strict=False))
-        return Snapshot(layout_of(**named), {"num_tokens": call.size.rows})
-
-    def setup(
-        self, op: Activation, form: Form, case: Case, inputs: Inputs, copies: Copies
-    ) -> CallSetup:
-        laid = laid_out(inputs, case.layout)
-        gate = laid["input"][:, : op.intermediate_size]
-        given = lay_out(gate, case.layout.get("out", {})) if form.flags else []
-        calls = [((laid["input"],), {"out": given[0]} if given else {})]
-        return CallSetup(calls, laid, given, lambda returned: {"output": returned})
+    def like_result(self, x: Tensor) -> Tensor:
+        return x.chunk(2, -1)[0]
 
 
 class Silu(_Gated):

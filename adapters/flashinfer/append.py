@@ -78,7 +78,7 @@ class Append(Adapter):
         require(heads * min(head_dim // 8, 32) <= MOST_THREADS, "there are too many heads")
         page_size = page[layout.index("N")] if len(page) == 3 else 1
         op = AppendPagedKV(dtype_name(dtype), heads, head_dim, page_size, layout)
-        return Call(op, self.usual_forms()[0], Size(tokens), device, op)
+        return Call(op, self.form(), Size(tokens), device, op)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         op: AppendPagedKV = call.details

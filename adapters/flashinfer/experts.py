@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters.base import Arguments, Inputs, Reading, require
-from fib_apply.adapters.experts import OUT, Experts, reading
+from fib_apply.adapters.experts import Experts, reading
+from fib_apply.adapters.layers import OUT
 from fib_apply.ops.fused_experts import UP_FIRST, FusedExperts
 
 

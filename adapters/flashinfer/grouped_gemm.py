@@ -4,7 +4,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -29,25 +28,17 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.flashinfer.attention import workspace
+from fib_apply.adapters.heads import INDEX_DTYPES
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.errors import Declined
 from fib_apply.ops import sizes
 from fib_apply.ops.grouped_gemm import GroupedGemm
 from fib_apply.ops.sizes import Case, Size
 
-INDEX_TYPES = (torch.int32, torch.int64)
-
-
-@dataclass(frozen=True)
-class SegmentRun:
-    rows: int
-    names: tuple[str, ...]  # of the call's tensors, in order
-
-    def named(self, tensors: Tensors) -> dict[str, Tensor]:
-        return dict(zip(self.names, tensors, strict=True))
-
 
 class SegmentGemm(Adapter):
+    """A call's details are the names of its tensors."""
+
     name = "segment_gemm"
     target = "flashinfer.gemm:SegmentGEMMWrapper.run"
     op_class = GroupedGemm
@@ -96,11 +87,11 @@ class SegmentGemm(Adapter):
         bounds = "seg_lens" if lengths else "seg_indptr"
         names = ("x", "weights", bounds, *["weight_indices"] * indexed, *["out"] * given)
         size = Size(batch, sizes.bucket(rows))
-        return Call(op, Form(self.name, flags, backend), size, device, SegmentRun(rows, names))
+        return Call(op, Form(self.name, flags, backend), size, device, names)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         op: Any = call.op
-        rows, named = call.details.rows, call.details.named(tensors)
+        rows, named = len(tensors[0]), dict(zip(call.details, tensors, strict=True))
         shapes = {
             "x": (rows, op.in_features),
             "weights": named["weights"].shape,
@@ -111,7 +102,7 @@ class SegmentGemm(Adapter):
             if name in shapes:
                 require_like(tensor, name, shapes[name], op.torch_dtype, call.device)
             else:
-                require(tensor.dtype in INDEX_TYPES, f"{name} has an unexpected dtype")
+                require(tensor.dtype in INDEX_DTYPES, f"{name} has an unexpected dtype")
                 require_like(tensor, name, [tensor.numel()], tensor.dtype, call.device)
                 require(len(tensor) >= _used(call, name), f"{name} is too short")
 
@@ -153,10 +144,10 @@ class SegmentGemm(Adapter):
 
     def snapshot(self, call: Call, context: None, tensors: Tensors) -> Snapshot:
         layout = layout_of(x=tensors[0], weights=tensors[1])
-        return Snapshot(layout, {"num_rows": call.details.rows}, indices=_indices(call, tensors))
+        return Snapshot(layout, {"num_rows": len(tensors[0])}, indices=_indices(call, tensors))
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), _automatic(hardware.default_index()))]
+    def backend(self) -> str:
+        return _automatic(hardware.default_index())
 
     def setup(
         self, op: GroupedGemm, form: Form, case: Case, inputs: Inputs, copies: Copies
@@ -201,7 +192,7 @@ def _used(call: Call, name: str) -> int:
 
 
 def _indices(call: Call, tensors: Tensors) -> dict[str, Tensor]:
-    named = [*call.details.named(tensors).items()][2:]
+    named = [*zip(call.details, tensors, strict=True)][2:]
     return {name: tensor[: _used(call, name)] for name, tensor in named if name != "out"}
 
 

@@ -6,35 +6,31 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters.base import (
-    Adapter,
     BindKernel,
     Call,
-    CallSetup,
-    Copies,
-    Form,
     Function,
-    Inputs,
     Reading,
     Serve,
-    Snapshot,
     Tensors,
     dtype_name,
     require,
     require_like,
 )
 from fib_apply.adapters.heads import require_head_dim
-from fib_apply.adapters.layouts import allocator, laid_out, layout_of
+from fib_apply.adapters.layers import Layer
+from fib_apply.adapters.layouts import allocator
 from fib_apply.ops.merge import Merge, MergeState, MergeStates
-from fib_apply.ops.sizes import Case, Size
+from fib_apply.ops.sizes import Size
 
 MOST_THREADS = 1024  # flashinfer gives a token one block, and fails if its heads need more
 
 
-class _Merge(Adapter):
+class _Merge(Layer):
     """A call's tensors are each state's `v` and `s`, and its details the shape of a `v`."""
 
     op_class: ClassVar[type[Merge]]
-    names: ClassVar[tuple[str, ...]] = MergeState.names  # of the definition's inputs
+    tensor_names: ClassVar[tuple[str, ...]] = MergeState.names
+    result_names = ("v_merged", "s_merged")
 
     def describe(self, key: Any) -> Call:
         shape, dtype, device = key
@@ -47,7 +43,7 @@ class _Merge(Adapter):
         threads = min(head_dim // 8, 32) * (1 if by_head else heads)
         require(threads <= MOST_THREADS, "there are too many heads for flashinfer's kernel")
         op = self.op_class(dtype_name(dtype), heads, head_dim, *states)
-        return Call(op, Form(self.name, (), "cuda"), Size(rows), device, shape)
+        return Call(op, self.form(), Size(rows), device, shape)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         for v, s in zip(tensors[::2], tensors[1::2], strict=True):
@@ -70,19 +66,6 @@ class _Merge(Adapter):
 
     def with_function(self, call: Call, function: Function) -> Serve:
         return lambda _, *tensors: tuple(result.contiguous() for result in function(*tensors))
-
-    def snapshot(self, call: Call, context: None, tensors: Tensors) -> Snapshot:
-        named = dict(zip(self.names, tensors, strict=True))
-        return Snapshot(layout_of(**named), {"seq_len": call.size.rows})
-
-    def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
-        laid = laid_out(inputs, case.layout)
-        states = tuple(laid.values())
-
-        def results(returned: Tensors | None) -> dict[str, Tensor]:
-            return dict(zip(("v_merged", "s_merged"), returned or states, strict=False))
-
-        return CallSetup([(states, {})], laid, [], results)
 
 
 class Pair(_Merge):
@@ -122,7 +105,7 @@ class Stack(_Merge):
     name = "merge_states"
     target = f"flashinfer.cascade:{name}"
     op_class = MergeStates
-    names = ("v", "s")
+    tensor_names = ("v", "s")
 
     @staticmethod
     def read(v: Tensor, s: Tensor) -> Reading:

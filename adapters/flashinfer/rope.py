@@ -67,7 +67,7 @@ class _Rope(Compilable):
         require(usable and rising, "a frequency parameter is out of range")
         sizes = (heads, k[1], head_dim, rotary_dim)
         op = self.op_class(dtype_name(dtype), *sizes, bool(interleave), *numbers)
-        return Call(op, self.usual_forms()[0], Size(tokens), device, op)
+        return Call(op, self.form(), Size(tokens), device, op)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         op: Rope = call.details

@@ -6,12 +6,13 @@ import inspect
 import re
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
+from fib_apply import hardware
 from fib_apply.adapters.base import (
     Adapter,
     BindKernel,
@@ -123,10 +124,9 @@ class Sampler(Adapter):
                 bounded = k_type is int and k is not Tensor and k <= SMALL_K
                 if threshold == "top_p" and tenths is not None and not bounded:
                     flags.append(f"p{tenths / 10}")
-        op = self.op_class(
-            name, self.name, shape[1], self.rule(shape[1], k, order), " ".join(per_row)
-        )
-        return Call(op, Form(self.name, tuple(flags), ""), Size(shape[0]), device)
+        rule = self.rule(shape[1], k, order)
+        op = self.op_class(name, self.name, shape[1], rule, " ".join(per_row))
+        return Call(op, self.form(flags), Size(shape[0]), device)
 
     def rows_apart(self, key: Any) -> tuple[int, Hashable] | None:
         """A server's batch changes with most steps. One row alone may have any stride."""
@@ -136,12 +136,12 @@ class Sampler(Adapter):
         return shape[0], (shape[1], key[1:])
 
     def free_axes(self, call: Call) -> Mapping[int, int]:
-        return dict.fromkeys(range(1 + len(_op(call).per_row.split())), 0)
+        return dict.fromkeys(range(1 + len(cast(Sampling, call.op).per_row.split())), 0)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         x, *thresholds = tensors
         require(x.is_contiguous(), "the input is not contiguous")
-        for name, tensor in zip(_op(call).per_row.split(), thresholds, strict=True):
+        for name, tensor in zip(cast(Sampling, call.op).per_row.split(), thresholds, strict=True):
             usual = (torch.int32, torch.int64) if name == "top_k" else (torch.float32,)
             dtype = tensor.dtype if tensor.dtype in usual else usual[0]
             require_like(tensor, name, x.shape[:1], dtype, call.device)
@@ -149,12 +149,11 @@ class Sampler(Adapter):
     def with_kernel(self, call: Call, bind: BindKernel, context: Any, tensors: Tensors) -> Serve:
         from fib_apply.kernels.sampling.row_summary import scratch_words
 
-        op, x = _op(call), tensors[0]
-        out = (
-            torch.empty_like(x, dtype=op.result_dtype)
-            if isinstance(op, Filter)
-            else x.new_empty(len(x), dtype=torch.int32)
-        )
+        op, x = cast(Sampling, call.op), tensors[0]
+        if isinstance(op, Filter):
+            out = torch.empty_like(x, dtype=op.result_dtype)
+        else:
+            out = x.new_empty(len(x), dtype=torch.int32)
         scratch = x.new_empty(len(x), scratch_words(op, 1), dtype=torch.int32)
         # A threshold that is a scalar leaves a place that any tensor can fill.
         k_at = int("top_k" in op.per_row)
@@ -176,7 +175,7 @@ class Sampler(Adapter):
         return serve
 
     def with_function(self, call: Call, function: Function) -> Serve:
-        op, scalars = _op(call), self._scalars(call)(call.size.rows)
+        op, scalars = cast(Sampling, call.op), self._scalars(call)(call.size.rows)
 
         def serve(context: Any, x: Tensor, *per_row: Tensor) -> Tensor:
             _require_one_for_each_row(x, *per_row)
@@ -193,7 +192,7 @@ class Sampler(Adapter):
 
     def _scalars(self, call: Call) -> Callable[[int], Scalars]:
         """For so many rows, and from a context: k, p, and the generator's next seed and offset."""
-        op = _op(call)
+        op = cast(Sampling, call.op)
         is_free = op.function == "softmax"
         is_bounded = "min_p" in op.thresholds
         advance, device = self._advance(call) if op.draws else (None, ())
@@ -219,11 +218,10 @@ class Sampler(Adapter):
         installed = stock_module().get_seed_and_offset
         if "device" not in _signature_of(installed).parameters:
             return installed, ()
-        device = torch.device("cuda", call.device) if call.device >= 0 else torch.device("cpu")
-        return installed, (device,)
+        return installed, (hardware.torch_device(call.device),)
 
     def snapshot(self, call: Call, context: Any, tensors: Tensors) -> Snapshot:
-        op, (k, p, _) = _op(call), context
+        op, (k, p, _) = cast(Sampling, call.op), context
         per_row = dict(zip(op.per_row.split(), tensors[1:], strict=True))
         scalars = {
             name: k if name == "top_k" else number(p, name)
@@ -236,8 +234,8 @@ class Sampler(Adapter):
     def inert(self, context: Any) -> Any:
         return (*context[:2], _NO_GENERATOR)
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "")]
+    def backend(self) -> str:
+        return ""
 
     def serves(self, op: Any) -> bool:
         return isinstance(op, Sampling) and op.function == self.name
@@ -279,8 +277,3 @@ def noting_stock(original: Callable[..., Any]) -> Callable[..., Any]:
             _stock.running = before
 
     return call
-
-
-def _op(call: Call) -> Sampling:
-    assert isinstance(call.op, Sampling)
-    return call.op

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from fib_apply.adapters.base import Arguments, Inputs, Reading
-from fib_apply.adapters.experts import IN_PLACE, Experts, in_usual_order, reading
+from fib_apply.adapters.experts import Experts, in_usual_order, reading
+from fib_apply.adapters.layers import IN_PLACE
 from fib_apply.ops.base import Op
 from fib_apply.ops.fused_experts import FusedExperts
 

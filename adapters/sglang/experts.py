@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fib_apply.adapters.base import Arguments, Call, Inputs, Reading, require
-from fib_apply.adapters.experts import BLOCK_SHAPE, IN_PLACE, Experts, in_usual_order, reading
+from fib_apply.adapters.experts import BLOCK_SHAPE, Experts, in_usual_order, reading
+from fib_apply.adapters.layers import IN_PLACE
 from fib_apply.ops.expert_layer import ACTIVATIONS
 from fib_apply.ops.fused_experts import FusedExperts
 

@@ -5,12 +5,15 @@ autocast has acted before a call arrives.
 """
 
 import functools
+import itertools
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fib_apply import torch_internals
+from fib_apply import hardware, torch_internals
+from fib_apply.adapters.base import require
 from fib_apply.torch_internals import DispatchKey, linear_at_key
 from torch import Tensor
 
@@ -44,13 +47,25 @@ def taken() -> bool:
     return any(torch_internals.has_kernel_at_key(NAME, key) for key in (*KEYS, "CUDA"))
 
 
-def override(function: Callable[..., Any]) -> Callable[[], None]:
-    """Send every call of linear to `function`. Returns what undoes that."""
+def override(
+    function: Callable[..., Any], names: Sequence[str] = ("linear",), keys: Sequence[str] = KEYS
+) -> Callable[[], None]:
+    """Send every call of these operators to `function`. Returns what undoes that."""
     hide_from_dynamo(function)
     library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    for key in KEYS:
-        library.impl("linear", function, key)  # type: ignore[no-untyped-call]
+    for key, name in itertools.product(keys, names):
+        library.impl(name, function, key)  # type: ignore[no-untyped-call]
     return functools.partial(torch_internals.destroy_library, library)
+
+
+def backend() -> str:
+    tuned = torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()  # type: ignore[no-untyped-call]
+    return "tunableop" if tuned else "torch"
+
+
+def require_gpu(device: int) -> None:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    require(device != hardware.CPU_INDEX or interpreted, "the tensors are not on a GPU")
 
 
 @functools.cache

@@ -1,24 +1,15 @@
 """torch's linear."""
 
 import functools
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 import torch
-from fib_apply import hardware
-from fib_apply.adapters.base import (
-    Call,
-    Form,
-    Reading,
-    Tensors,
-    require,
-)
-from fib_apply.adapters.products import Product, gemm_of
+from fib_apply.adapters.base import Call, Reading, Tensors, require
+from fib_apply.adapters.products import Product, product_call
 from fib_apply.adapters.torch import dispatcher
 from fib_apply.errors import Declined
-from fib_apply.ops.sizes import Size
 from fib_apply.torch_internals import dispatch_mode_count, forward_ad_level
 from torch import Tensor
 
@@ -26,6 +17,7 @@ from torch import Tensor
 class Linear(Product):
     name = "linear"
     target = "torch.nn.functional:linear"
+    backend = staticmethod(dispatcher.backend)
 
     @staticmethod
     def read(input: Tensor, weight: Tensor, bias: Tensor | None) -> Reading:
@@ -40,20 +32,14 @@ class Linear(Product):
 
     def describe(self, key: Any) -> Call:
         shape, weights, dtype, device, plain, dense, _ = key
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        require(device != hardware.CPU_INDEX or interpreted, "the tensors are not on a GPU")
+        dispatcher.require_gpu(device)
         require(dense, "an argument is sparse")
-        op = gemm_of(shape, weights, dtype, plain)
-        return Call(op, self.usual_forms()[0], Size(shape[:-1].numel()), device)
+        return product_call(self.form(), shape, weights, dtype, device, plain)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         # A guard compares the thread's dispatch keys too, so this verdict lasts as the mode does.
         require(not dispatch_mode_count(), "a dispatch mode is watching")
         super().check(call, tensors)
-
-    def usual_forms(self) -> Sequence[Form]:
-        tuned = torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()  # type: ignore[no-untyped-call]
-        return [Form(self.name, (), "tunableop" if tuned else "torch")]
 
     def as_called(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if function is dispatcher.own_linear:

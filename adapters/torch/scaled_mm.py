@@ -5,14 +5,13 @@ torch.compile's generated code arrive too.
 """
 
 import functools
-import os
 import pkgutil
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fib_apply import hardware, torch_internals
+from fib_apply import torch_internals
 from fib_apply.adapters.base import Arguments, Call, Form, Inputs, Reading, Tensors, require
 from fib_apply.adapters.scaled_products import ScaledProduct, as_matrix, reading
 from fib_apply.adapters.torch import dispatcher
@@ -65,14 +64,9 @@ def own_scaled_mm(
 def override(function: Callable[..., Any]) -> Callable[[], None]:
     """Send every call to `function`. Returns what undoes that."""
     _own_kernels()
-    dispatcher.hide_from_dynamo(function)
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     with warnings.catch_warnings(record=True):  # torch's, that a kernel is overridden
         warnings.simplefilter("always")
-        for key in KEYS:
-            for name in OVERLOADS:
-                library.impl(name, function, key)  # type: ignore[no-untyped-call]
-    return functools.partial(torch_internals.destroy_library, library)
+        return dispatcher.override(function, OVERLOADS, KEYS)
 
 
 class ScaledMm(ScaledProduct):
@@ -80,6 +74,7 @@ class ScaledMm(ScaledProduct):
     target = "torch:_scaled_mm"
     scalings = (TENSOR, ROW)
     takes_bias = padded_weights = True
+    backend = staticmethod(dispatcher.backend)
 
     @staticmethod
     def read(
@@ -98,21 +93,16 @@ class ScaledMm(ScaledProduct):
 
     def describe(self, key: Any) -> Call:
         call = super().describe(key)
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        require(call.device != hardware.CPU_INDEX or interpreted, "the tensors are not on a GPU")
+        dispatcher.require_gpu(call.device)
         return call
 
     def sizes(self, a: torch.Size, b: torch.Size) -> tuple[int, int, int]:
         return super().sizes(a, b[::-1])
 
-    def form(self, option: Any, flags: tuple[str, ...]) -> Form:
+    def form_with(self, option: Any, flags: tuple[str, ...]) -> Form:
         fast, unscaled = option
         require(unscaled, "scale_result was given")
-        return super().form(option, flags + (FAST,) * fast)
-
-    def backend(self) -> str:
-        tuned = torch.cuda.is_initialized() and torch.cuda.tunable.is_enabled()  # type: ignore[no-untyped-call]
-        return "tunableop" if tuned else "torch"
+        return self.form(flags + (FAST,) * fast)
 
     def as_defined(self, op: ScaledGemm, tensors: Tensors) -> Sequence[Tensor]:
         a, b, a_scale, b_scale, *rest = tensors

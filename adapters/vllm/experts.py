@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters.base import Arguments, Call, Inputs, Reading, require
-from fib_apply.adapters.experts import BLOCK_SHAPE, OUT, Experts, in_usual_order, reading
+from fib_apply.adapters.experts import BLOCK_SHAPE, Experts, in_usual_order, reading
+from fib_apply.adapters.layers import OUT
 from fib_apply.adapters.vllm import batch_invariant
 from fib_apply.ops.expert_layer import ACTIVATIONS
 from fib_apply.ops.fused_experts import FusedExperts
@@ -79,18 +80,8 @@ class TritonExperts(Experts):
         room = x["topk_ids"].numel() * max(op.hidden_size, 2 * op.intermediate_size)
         scratch = [x["topk_ids"].new_empty(room, dtype=op.torch_dtype) for _ in range(2)]
         first = module.TritonExperts(layer, quantisation), out, *in_usual_order(x)
-        activation = module.MoEActivation(op.activation)
-        return (
-            *first,
-            activation,
-            -1,
-            None,
-            x.get("hidden_scale"),
-            None,
-            *scratch,
-            None,
-            False,
-        ), {}
+        options = module.MoEActivation(op.activation), -1, None, x.get("hidden_scale"), None
+        return (*first, *options, *scratch, None, False), {}
 
 
 ADAPTERS = (TritonExperts(),)

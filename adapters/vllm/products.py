@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fib_apply import hardware
 from fib_apply.adapters.base import Arguments, Call, Form, Inputs, Reading, require
-from fib_apply.adapters.products import Product, gemm_of
+from fib_apply.adapters.products import Product, product_call
 from fib_apply.adapters.scaled_products import ScaledProduct, reading
 from fib_apply.adapters.vllm import batch_invariant
+from fib_apply.ops.gemm import Gemm
 from fib_apply.ops.scaled_gemm import BLOCK_SIZE, ScaledGemm
-from fib_apply.ops.sizes import Case, Size
+from fib_apply.ops.sizes import Case
 
 
 class SplitKrc(Product):
@@ -32,16 +33,14 @@ class SplitKrc(Product):
         shape, weights, dtype, device, plain, _ = key
         require(len(shape) == 2, "the input is not a matrix")
         require(shape[0] in self.rows, "vLLM's kernel is for another number of rows")
-        op = gemm_of(shape, weights, dtype, plain)
-        return Call(op, self.usual_forms()[0], Size(shape[0]), device)
+        return product_call(self.form(), shape, weights, dtype, device, plain)
 
     def runnable(self, form: Form, case: Case) -> Case:
         return replace(case, rows=min(max(case.rows, self.rows[0]), self.rows[-1]))
 
-    def arguments(
-        self, form: Form, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None = None
-    ) -> Arguments:
-        return (a, b, hardware.identify(a.get_device()).compute_units, bias), {}
+    def arguments(self, op: Gemm, form: Form, x: Inputs) -> Arguments:
+        units = hardware.identify(x["A"].get_device()).compute_units
+        return (x["A"], x["B"], units, x.get("bias")), {}
 
 
 class SplitK(SplitKrc):
@@ -55,16 +54,15 @@ class SplitK(SplitKrc):
     def read(a: Tensor, b: Tensor, bias: Tensor | None) -> Reading:
         return SplitKrc.read(b, a, bias)
 
-    def arguments(
-        self, form: Form, a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None = None
-    ) -> Arguments:
-        return super().arguments(form, b, a, bias)
+    def arguments(self, op: Gemm, form: Form, x: Inputs) -> Arguments:
+        return super().arguments(op, form, {**x, "A": x["B"], "B": x["A"]})
 
 
 class BlockScaled(ScaledProduct):
     name = "vllm_block_scaled_mm"
     target = "vllm.model_executor.layers.quantization.utils.fp8_utils:w8a8_triton_block_scaled_mm"
     padded_weights = True  # as vLLM's are on ROCm
+    turned_scales = True
 
     @staticmethod
     def read(
@@ -77,13 +75,10 @@ class BlockScaled(ScaledProduct):
     ) -> Reading:
         return reading((A, B, As, Bs), output_dtype, option=tuple(block_size))
 
-    def form(self, option: Any, flags: tuple[str, ...]) -> Form:
+    def form_with(self, option: Any, flags: tuple[str, ...]) -> Form:
         require(option == (BLOCK_SIZE, BLOCK_SIZE), "the blocks are not 128 by 128")
         require(not batch_invariant(), "VLLM_BATCH_INVARIANT is set")
-        return super().form(option, flags)
-
-    def reads_scales(self, a_scale: Tensor) -> bool:
-        return a_scale.is_contiguous() or a_scale.T.is_contiguous()
+        return self.form(flags)
 
     def arguments(self, op: ScaledGemm, form: Form, x: Inputs) -> Arguments:
         return (*super().arguments(op, form, x)[0], [BLOCK_SIZE, BLOCK_SIZE], op.torch_dtype), {}
