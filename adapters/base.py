@@ -82,7 +82,7 @@ class Observer(NamedTuple):
     # Its parameters are bound like those of `read`. Returns the calls that a graph will replay.
     observe: Callable[..., Sequence[tuple[Hashable, Any]]]
     ignored: Sequence[str]
-    refuse: Callable[[Any, str], None]  # given the first argument, if the others are declined
+    refuse: Callable[[Any, str], object]  # given the first argument, if the others are declined
     unheeded: Callable[[Any], bool] = lambda _: False  # whether to pass over its calls for now
 
 

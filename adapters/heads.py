@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters.base import Call, require, require_like
+from fib_apply.hardware import ALIGNMENT
 
 HEAD_DIMS = (64, 128, 256, 512)  # those that every flashinfer is compiled for
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -13,6 +14,15 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 
 def require_head_dim(head_dim: int) -> None:
     require(head_dim in HEAD_DIMS, "the head size is not 64, 128, 256 or 512")
+
+
+def require_aligned(
+    tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
+) -> None:
+    """`require_like`, with whole vectors between its tokens and its heads."""
+    require_like(tensor, name, shape, dtype, device)
+    aligned = not any(step * tensor.itemsize % ALIGNMENT for step in tensor.stride()[:-1])
+    require(aligned, f"{name} is unaligned")
 
 
 def check_heads(call: Call, tensor: Tensor, name: str, heads: int, head_dim: int) -> None:

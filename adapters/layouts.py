@@ -70,11 +70,6 @@ def allocators(like: torch.Tensor) -> Callable[[int], Callable[[], torch.Tensor]
     return lambda rows: functools.partial(usual.func, (rows, *row), *layout, **usual.keywords)
 
 
-def rows_allocator(like: torch.Tensor) -> Callable[[int], torch.Tensor]:
-    new = allocators(like)
-    return lambda rows: new(rows)()
-
-
 def lay_out(values: torch.Tensor, facts: Mapping[str, Any], copies: int = 1) -> list[torch.Tensor]:
     """Copies of `values` with the recorded layout, in one storage."""
     strides: Sequence[int] = facts.get("strides") or values.contiguous().stride()

@@ -5,7 +5,7 @@ the token axis.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,21 +13,14 @@ from torch import Tensor
 from fib_apply.adapters.base import require, require_like
 from fib_apply.adapters.layouts import lay_out, layout_of
 from fib_apply.hardware import ALIGNMENT
+from fib_apply.ops.append import AppendPagedKV
+from fib_apply.ops.base import Op
+from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.prefill import PagedPrefill
+from fib_apply.ops.sizes import Case
 
-
-class Paged(Protocol):
-    """An op with a paged cache."""
-
-    @property
-    def layout(self) -> str: ...
-    @property
-    def page_size(self) -> int: ...
-    @property
-    def num_kv_heads(self) -> int: ...
-    @property
-    def head_dim(self) -> int: ...
-    @property
-    def torch_dtype(self) -> torch.dtype: ...
+MOST_PAGES_TRACED = 1 << 22  # of a table whose used length the host does not know
+Paged = AppendPagedKV | GqaDecode | PagedPrefill
 
 
 def halves(cache: Sequence[Tensor], layout: str) -> tuple[Tensor, Tensor]:
@@ -78,3 +71,10 @@ def rebuilt(k: Tensor, v: Tensor, layout: Mapping[str, Any], copies: int) -> lis
         return lay_out(torch.stack([k, v], 1), layout["kv_cache"], copies)
     both = (lay_out(half, layout.get("k_cache", {}), copies) for half in (k, v))
     return list(zip(*both, strict=True))
+
+
+def table_within(cache: Tensor, op: Op, case: Case) -> dict[str, Tensor]:
+    """The index tensors of another case, on the device of `cache` and naming only its pages."""
+    table = {name: each.to(cache.device) for name, each in op.index_tensors(case).items()}
+    table["kv_indices"] %= len(cache)
+    return table

@@ -16,15 +16,12 @@ from fib_apply.adapters import paged_cache, unplanned_serving, unplanned_setup
 from fib_apply.adapters.base import (
     Adapter,
     Arguments,
-    BindKernel,
     Call,
     CallSetup,
     Copies,
     Form,
-    Function,
     Inputs,
     Reading,
-    Serve,
     Snapshot,
     Tensors,
     dtype_name,
@@ -49,6 +46,7 @@ from fib_apply.adapters.batches import (
     UnplannedRun,
     as_page_table,
 )
+from fib_apply.adapters.heads import require_aligned
 from fib_apply.adapters.layouts import layout_of
 from fib_apply.errors import Declined
 from fib_apply.hardware import ALIGNMENT
@@ -59,7 +57,6 @@ from fib_apply.ops.prefill_sizes import LEAST_KEYS, rows_bucket
 from fib_apply.ops.sinks import WITH_SINKS
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Case, Size, power_above
 
-MOST_PAGES_TRACED = 1 << 22
 MOST_TOKENS = 1 << 30  # of a batch's page table: the kernels count them in 32 bits
 
 
@@ -128,6 +125,9 @@ class Unplanned(Adapter):
     returns_output: ClassVar[bool] = True  # even if it was given
     ignored: ClassVar[Sequence[str]] = ()
     writes = ("out", "output")
+    usual_flags: ClassVar[tuple[str, ...]] = (OUT,)
+    with_kernel = staticmethod(unplanned_serving.kernel)
+    with_function = staticmethod(unplanned_serving.solution)
 
     @abstractmethod
     def arguments(
@@ -141,9 +141,6 @@ class Unplanned(Adapter):
             return False
         plain = not (op.alibi or getattr(op, "masked", False)) and op.layout in self.layouts
         return plain and (self.takes_fp8 or not op.kv_dtype)
-
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (OUT,), self.backend())]
 
     def kernel_operands(self, op: Op) -> str:
         return "unplanned" if isinstance(op, GqaDecode) else ""
@@ -184,21 +181,21 @@ class Unplanned(Adapter):
         run = UnplannedRun(op, self.addressing, *facts)
         flags += [OUT] * out + [SCALED] * scaled + [SHORT_SINKS] * (sinks == dtype)
         size = Size(rows, UNKNOWN_LENGTH, min(limits[0] * page_size, limits[1]))
-        return Call(op, Form(self.name, (*sorted(flags),), self.backend()), size, device, run)
+        return Call(op, self.form(sorted(flags)), size, device, run)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         (q, k, v, *beside), op, device = tensors, call.details.op, call.device
         heads, value_dim = (len(q), op.num_qo_heads), getattr(op, "value_dim", op.head_dim)
-        _check_rows(q, "q", (*heads, op.head_dim), op.torch_dtype, device)
+        require_aligned(q, "q", (*heads, op.head_dim), op.torch_dtype, device)
         for each in beside[1:]:
             shape = (len(q), op.num_kv_heads, op.head_dim)
-            _check_rows(each, "a new key or value", shape, op.torch_dtype, device)
+            require_aligned(each, "a new key or value", shape, op.torch_dtype, device)
         for each in beside[:1]:
             require_like(each, "out", (*heads, value_dim), op.torch_dtype, device)
             require(each.is_contiguous(), "the output is not contiguous")
         if self.addressing == RAGGED:
             for name, x, dim in (("k", k, op.head_dim), ("v", v, value_dim)):
-                _check_rows(x, name, (len(k), op.num_kv_heads, dim), op.cache_dtype, device)
+                require_aligned(x, name, (len(k), op.num_kv_heads, dim), op.cache_dtype, device)
                 require(x.stride(0) < 2**23, "tokens lie too far apart")
         elif PACKED in call.form.flags:
             _check_packed(k, v, op, device)
@@ -215,12 +212,6 @@ class Unplanned(Adapter):
     def strided_cache(self, call: Call, tensors: Tensors) -> bool:
         return self.addressing != RAGGED and not tensors[1].is_contiguous()
 
-    def with_kernel(self, call: Call, bind: BindKernel, index: Any, tensors: Tensors) -> Serve:
-        return unplanned_serving.kernel(call, bind, index, tensors)
-
-    def with_function(self, call: Call, function: Function) -> Serve:
-        return unplanned_serving.solution(call, function)
-
     def snapshot(self, call: Call, index: Any, tensors: Tensors) -> Snapshot:
         (q, k, v, *_), run, index = tensors, call.details, Index(*index)
         layout = layout_of(q=q, **dict(zip(("key", "value"), tensors[4:], strict=False)))
@@ -233,7 +224,7 @@ class Unplanned(Adapter):
             layout |= paged_cache.outline((k, v), run.op.layout)
         if self.addressing == TABLE:
             layout["block_table"] = {"width": power_above(index.indices.shape[1])}
-        table["kv_indices"] = table["kv_indices"][:MOST_PAGES_TRACED]
+        table["kv_indices"] = table["kv_indices"][: paged_cache.MOST_PAGES_TRACED]
         return Snapshot(layout, {"num_pages": len(k)}, {"sm_scale": run.sm_scale}, table)
 
     def runnable(self, form: Form, case: Case) -> Case:
@@ -258,14 +249,6 @@ def _page_and_heads(cache: Sequence[int], options: Options) -> tuple[int, int]:
         return 1, cache[0]
     require(len(cache) == 3 and options.addressing != RAGGED, "the cache has an unexpected shape")
     return (cache[0], cache[1]) if options.layout == "NHD" else (cache[1], cache[0])
-
-
-def _check_rows(
-    tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
-) -> None:
-    require_like(tensor, name, shape, dtype, device)
-    aligned = not any(step * tensor.itemsize % ALIGNMENT for step in tensor.stride()[:-1])
-    require(aligned, f"{name} is unaligned")
 
 
 def _check_packed(k: Tensor, v: Tensor, op: GqaDecode | PagedPrefill, device: int) -> None:

@@ -21,7 +21,7 @@ from fib_apply.adapters.batches import (
     UnplannedRun,
     as_page_table,
 )
-from fib_apply.adapters.layouts import allocator, rows_allocator
+from fib_apply.adapters.layouts import allocator, allocators
 from fib_apply.hardware import ALIGNMENT
 from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
@@ -29,16 +29,16 @@ from fib_apply.ops.prefill import PagedPrefill, Prefill
 from fib_apply.ops.prefill_sizes import SPLIT_FLOATS, Scalars
 
 
-def kernel(call: Call, bind: BindKernel, index: Tensors, tensors: Tensors) -> Serve:
+def kernel(call: Call, bind: BindKernel, context: Tensors, tensors: Tensors) -> Serve:
     decodes, packed = isinstance(call.op, GqaDecode), PACKED in call.form.flags
     build = decode if decodes else packed_prefill if packed else prefill
     if LONG not in call.form.flags:
-        return build(call, bind, Index(*index), tensors)
+        return build(call, bind, Index(*context), tensors)
 
     def narrowed(index: Tensors) -> Index:
         return Index(*index)._replace(lengths=index[3].int())
 
-    serve = build(call, bind, narrowed(index), tensors)
+    serve = build(call, bind, narrowed(context), tensors)
     return lambda index, *tensors: serve(narrowed(index), *tensors)
 
 
@@ -46,10 +46,10 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
     run: UnplannedRun = call.details
     (q, k, v, *given), op, table = tensors, run.op, run.addressing == TABLE
     assert isinstance(op, GqaDecode)
-    allocators = []
+    requested = []
 
     def scratch(elements: int) -> Tensor:
-        allocators.append(allocator(partials := q.new_empty(elements, dtype=torch.float32)))
+        requested.append(allocator(partials := q.new_empty(elements, dtype=torch.float32)))
         return partials
 
     packed = PACKED in call.form.flags
@@ -71,7 +71,7 @@ def decode(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Serv
         cache_strides=strides,
         v_run=_run_of(call, k) if packed else 0,
     )
-    (new_scratch,), new_out, returns = allocators, allocator(example), run.returns_output
+    (new_scratch,), new_out, returns = requested, allocator(example), run.returns_output
 
     def serve(
         index: Tensors, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
@@ -126,7 +126,7 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
     example = q.new_empty(1, op.num_qo_heads, op.value_dim)
     unused = _constant(q.device, *[1] * run.requests)  # also the lengths of pages of one token
     partials = q.new_empty(SPLIT_FLOATS if run.most_keys else 4, dtype=torch.float32)
-    new_out, new_partials = rows_allocator(example), allocator(partials)
+    new_out, new_partials = allocators(example), allocator(partials)
     scales = q.new_empty(1, *q.shape[1:]) if scaled else q
     fixed = (0, run.most_keys, *op.wide_strides(scales, k, v), run.sm_scale, 1.0, -math.inf)
     launch = bind(
@@ -151,7 +151,7 @@ def prefill(call: Call, bind: BindKernel, index: Index, tensors: Tensors) -> Ser
             lengths = lengths - (step - 1) * page_size
         # Hopper's kernel needs a zero. Its launch also lets the lengths be read early, as they are.
         counter = unused if torch.version.hip else unused.new_zeros(1)
-        out = new_out(rows) if out is None else out
+        out = new_out(rows)() if out is None else out
         sinks, *pages = (unused if each is None else each for each in (sinks, indices, lengths))
         launch(
             q, k, v, out, new_partials(), sinks, counter, query_starts, starts, *pages,

@@ -82,8 +82,7 @@ def setup(
 
     def replan(shorter: Case) -> None:
         shorter = replace(without_empty_requests(shorter), layout=case.layout)
-        tensors = {name: x.to(q.device) for name, x in op.index_tensors(shorter).items()}
-        tensors["kv_indices"] %= len(k)
+        tensors = paged_cache.table_within(k, op, shorter)
         for old, new in zip(index[:4], _index(addressing, op, shorter, tensors), strict=False):
             if old is not None:
                 old[tuple(map(slice, new.shape))] = new

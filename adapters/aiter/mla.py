@@ -31,7 +31,8 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
-from fib_apply.adapters.unplanned import MOST_PAGES_TRACED, MOST_TOKENS
+from fib_apply.adapters.paged_cache import MOST_PAGES_TRACED, table_within
+from fib_apply.adapters.unplanned import MOST_TOKENS
 from fib_apply.adapters.unplanned_setup import without_empty_requests
 from fib_apply.ops import fp8
 from fib_apply.ops.mla import CKV_DIM, KPE_DIM, Mla, MlaDecode, MlaPrefill, Scratch
@@ -101,7 +102,7 @@ class MlaPrefillFwd(Adapter):
         require(op.causal or shape[0] == requests, "q has an unexpected shape")
         scale = WIDTH**-0.5 if sm_scale is None else number(sm_scale, "sm_scale")
         size = Size(shape[0], UNKNOWN_LENGTH, room)
-        return Call(op, Form(self.name, flags, "aiter"), size, device, scale)
+        return Call(op, self.form(flags), size, device, scale)
 
     def check(self, call: Call, tensors: Tensors) -> None:
         q, cache, _, *scale = tensors
@@ -177,9 +178,9 @@ class MlaPrefillFwd(Adapter):
         table = (queries, starts, indices, ones, max(case.queries, default=1))
 
         def replan(shorter: Case) -> None:
-            tensors = op.index_tensors(without_empty_requests(shorter))
+            tensors = table_within(cache, op, without_empty_requests(shorter))
             starts.copy_(tensors["kv_indptr"])
-            indices[: len(tensors["kv_indices"])] = tensors["kv_indices"] % len(cache)
+            indices[: len(tensors["kv_indices"])] = tensors["kv_indices"]
             schedule()
 
         calls: list[Any] = [((q, each, out, *table), options) for each in caches]

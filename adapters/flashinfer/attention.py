@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fib_apply import hardware
-from fib_apply.adapters.base import Form, dtype_name, kv_dtype_name, number, require
+from fib_apply.adapters.base import dtype_name, kv_dtype_name, number, require
 from fib_apply.adapters.flashinfer.plans import Plan
 from fib_apply.adapters.flashinfer.sink_wrappers import takes_sinks
 from fib_apply.errors import Declined
@@ -123,27 +123,6 @@ def empty_lse(device: int) -> float:
     header = package / "data" / "include" / "flashinfer" / "math.cuh"
     finite = device >= 0 and (not header.exists() or b"inf = 5e4" in header.read_bytes())
     return -5e4 if finite else -math.inf
-
-
-def variant_keywords(op: GqaDecode | Prefill, sm_scale: float) -> dict[str, Any]:
-    """For the `plan` of a rebuilt call."""
-    return {
-        "pos_encoding_mode": "ALIBI" if op.alibi else "NONE",
-        "window_left": op.window_left,
-        "logits_soft_cap": op.soft_cap or None,
-        "sm_scale": sm_scale,
-    }
-
-
-def flag_keywords(form: Form) -> dict[str, Any]:
-    """For the `run` of a rebuilt call."""
-    meanings = {"lse": ("return_lse", True), "v_scale": ("v_scale", 0.5)}
-    return dict(meanings[flag] for flag in form.flags if flag in meanings)
-
-
-def named_results(returned: Tensor | tuple[Tensor, Tensor]) -> dict[str, Tensor]:
-    values = returned if isinstance(returned, tuple) else (returned,)
-    return dict(zip(("output", "lse"), values, strict=False))
 
 
 @functools.cache

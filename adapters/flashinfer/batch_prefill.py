@@ -16,7 +16,6 @@ from fib_apply.adapters.base import (
     Observer,
     Reading,
     Serve,
-    Snapshot,
     Tensors,
     number,
     require,
@@ -104,7 +103,7 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
         out_given, lse_given, return_lse = run.out_given, run.lse_given, run.return_lse
         lse_given |= run.op.sinks  # which the kernel takes in its place
         q, partials = tensors[0], plan.partials
-        example_out = tensors[v_at + 1] if out_given else new_out(1)
+        example_out = tensors[v_at + 1] if out_given else new_out(1)()
         operands = (q, tensors[1], tensors[v_at], example_out, partials, partials, *plan.operands)
         most_requests, _ = accepted(plan.kind).details
         launch, scalars_of = run.bound(call, bind, tensors, operands, most_requests)
@@ -116,8 +115,8 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
             partials, rows = plan.partials, plan.rows
             use_scratch(plan, call.device, room)
             scalars = scalars_of(tensors[1], tensors[v_at])
-            out = tensors[v_at + 1] if out_given else new_out(rows)
-            lse = tensors[-1] if lse_given else new_lse(rows) if return_lse else partials
+            out = tensors[v_at + 1] if out_given else new_out(rows)()
+            lse = tensors[-1] if lse_given else new_lse(rows)() if return_lse else partials
             if zeroed:
                 out.zero_()
             launch(
@@ -137,20 +136,16 @@ class BatchPrefill(PrefillAdapter, PlannedAdapter):
             if not isinstance(run.op, PagedPrefill):
                 k, v = k.contiguous(), v.contiguous()
             k, v = fp8.as_declared(k), fp8.as_declared(v)
-            table = [
-                x for name, x in _named(plan, not call.size.capacity).items() if name in wanted
-            ]
+            named = _named(plan, not call.size.capacity)
+            table = [each for name, each in named.items() if name in wanted]
             results = function(q.contiguous(), k, v, *table, run.sm_scale, *run.sinks(tensors))
             return run.commit(call, tensors, results)
 
         return serve
 
-    def snapshot(self, call: Call, plan: Plan, tensors: Tensors) -> Snapshot:
-        run: PrefillRun = call.details
-        layout, axes = self.outline(call, plan, tensors)
+    def traced_table(self, call: Call, plan: Plan) -> dict[str, Tensor]:
         # A custom mask is as private as a prompt, and quadratic in size.
-        table = [*_named(plan, True).items()][: 4 if isinstance(run.op, PagedPrefill) else 2]
-        return Snapshot(layout, axes, {"sm_scale": run.sm_scale}, dict(table))
+        return dict([*_named(plan, True).items()][: 4 if isinstance(call.op, PagedPrefill) else 2])
 
     def usual_forms(self) -> Sequence[Form]:
         has_aiter = hasattr(sys.modules.get(self.module), "_auto_select_prefill_backend")
@@ -216,9 +211,6 @@ class PagedBatchPrefill(BatchPrefill):
 
     def free_axes(self, call: Call) -> Mapping[int, int]:
         return _rows_of(call.details)
-
-    def strided_cache(self, call: Call, tensors: Tensors) -> bool:
-        return not call.details.split(tensors)[1].is_contiguous()
 
 
 def _rows_of(run: PrefillRun) -> dict[int, int]:

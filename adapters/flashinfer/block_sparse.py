@@ -23,16 +23,11 @@ from fib_apply.adapters.base import (
     require_like,
 )
 from fib_apply.adapters.flashinfer import plans, schedules
-from fib_apply.adapters.flashinfer.attention import (
-    named_results,
-    planned_cap,
-    scales,
-    steps,
-    workspace,
-)
+from fib_apply.adapters.flashinfer.attention import planned_cap, scales, steps, workspace
 from fib_apply.adapters.flashinfer.batch_prefill import BatchPrefill
 from fib_apply.adapters.flashinfer.prefill_plan import PLANS, variant_of
 from fib_apply.adapters.flashinfer.prefill_run import PrefillRun
+from fib_apply.adapters.flashinfer.run_setup import named_results
 from fib_apply.adapters.layouts import lay_out
 from fib_apply.errors import Declined
 from fib_apply.ops.block_sparse import BlockSparse
@@ -147,19 +142,13 @@ class BlockSparseAttention(BatchPrefill):
     def check(self, call: Call, tensors: Tensors) -> None:
         super().check(call, tensors)
         # flashinfer writes its output densely, whatever that tensor's strides.
-        dense = (
-            call.details.out_given or torch.empty_like(tensors[0], device="meta").is_contiguous()
-        )
-        require(dense, "the output is not contiguous")
-
-    def strided_cache(self, call: Call, tensors: Tensors) -> bool:
-        return not tensors[1].is_contiguous()
+        if not call.details.out_given:
+            result = torch.empty_like(tensors[0], device="meta")
+            require(result.is_contiguous(), "the output is not contiguous")
 
     def setup(self, op: Any, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
-        (q,), layout = (
-            lay_out(inputs["q"], case.layout.get("q", {})),
-            case.layout.get("k_cache", {}),
-        )
+        (q,) = lay_out(inputs["q"], case.layout.get("q", {}))
+        layout = case.layout.get("k_cache", {})
         k, v = (lay_out(inputs[name], layout)[0].flatten(0, 1) for name in op.cache_names)
         indices, block = inputs["kv_indices"], (op.block_rows, op.page_size)
         mask = torch.rand(len(indices), *block, device=q.device) < 0.5 if op.masked else None

@@ -12,38 +12,32 @@ from fib_apply.adapters import paged_cache
 from fib_apply.adapters.base import (
     BindKernel,
     Call,
-    CallSetup,
-    Copies,
     Form,
     Function,
-    Inputs,
     Observer,
     Reading,
     Serve,
-    Snapshot,
     Tensors,
     require,
-    require_like,
 )
 from fib_apply.adapters.flashinfer import attention, decode_plan, sink_wrappers
-from fib_apply.adapters.flashinfer.decode_setup import decode_setup, runnable
 from fib_apply.adapters.flashinfer.plans import Outline, Plan, PlannedAdapter, accepted
+from fib_apply.adapters.flashinfer.run_setup import runnable_decode
 from fib_apply.adapters.flashinfer.runs import (
     LSE,
     OUT,
     SINKS,
     STACKED,
     Run,
+    RunAdapter,
     given_flags,
     require_sinks_as_planned,
 )
+from fib_apply.adapters.heads import require_aligned
 from fib_apply.adapters.layouts import allocator, layout_of
 from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
 from fib_apply.ops.gqa_decode import GqaDecode
-from fib_apply.ops.sizes import Case
-
-MOST_PAGES_TRACED = 1 << 22  # of a table whose used length the host does not know
 
 
 class DecodeRun(Run):
@@ -55,10 +49,11 @@ class DecodeRun(Run):
         return layout, {"num_pages": len(cache[0])}
 
 
-class BatchDecode(PlannedAdapter):
+class BatchDecode(RunAdapter, PlannedAdapter):
     name = "batch_decode"
     target = f"flashinfer.decode:{decode_plan.WRAPPER}.run"
     op_class = GqaDecode
+    runnable = staticmethod(runnable_decode)
 
     def observers(self) -> Sequence[Observer]:
         return decode_plan.OBSERVERS
@@ -130,18 +125,13 @@ class BatchDecode(PlannedAdapter):
         run: DecodeRun = call.details
         op, rows = run.op, call.size.rows
         paged_cache.check(run.cache(tensors), op, call.device, op.cache_dtype)
-        q, _, _, out, lse = run.split(tensors)
+        q, _, _, out, _ = run.split(tensors)
         heads = (rows, op.num_qo_heads, op.head_dim)
-        require_like(q, "q", heads, op.torch_dtype, call.device)
-        require(not any(step % 8 for step in q.stride()[:-1]), "q is unaligned")
+        require_aligned(q, "q", heads, op.torch_dtype, call.device)
         # flashinfer writes its output densely, whatever that tensor's strides.
         result = torch.empty_like(q, device="meta") if out is None else out
         require(result.is_contiguous(), "the output is not contiguous")
-        run.check_destinations(out, lse, heads, call.device)
-        run.check_sinks(tensors, call.device)
-
-    def strided_cache(self, call: Call, tensors: Tensors) -> bool:
-        return not call.details.split(tensors)[1].is_contiguous()
+        run.check_given(tensors, heads, call.device)
 
     def with_kernel(self, call: Call, bind: BindKernel, plan: Plan, tensors: Tensors) -> Serve:
         run: DecodeRun = call.details
@@ -188,25 +178,15 @@ class BatchDecode(PlannedAdapter):
 
         return serve
 
-    def snapshot(self, call: Call, plan: Plan, tensors: Tensors) -> Snapshot:
-        layout, axes = self.outline(call, plan, tensors)
+    def traced_table(self, call: Call, plan: Plan) -> dict[str, Tensor]:
         indptr, indices, last_page_len, _ = plan.operands
-        indices = indices[: MOST_PAGES_TRACED if plan.pages is None else plan.pages]
-        table = {"kv_indptr": indptr, "kv_indices": indices, "kv_last_page_len": last_page_len}
-        return Snapshot(layout, axes, {"sm_scale": call.details.sm_scale}, table)
+        indices = indices[: paged_cache.MOST_PAGES_TRACED if plan.pages is None else plan.pages]
+        return {"kv_indptr": indptr, "kv_indices": indices, "kv_last_page_len": last_page_len}
 
     def usual_forms(self) -> Sequence[Form]:
         has_aiter = hasattr(sys.modules.get(self.module), "get_batch_decode_aiter_module")
         backends = ["cuda-cores", "fa2", *[decode_plan.AITER] * has_aiter]
         return [Form(self.name, (), backend) for backend in backends]
-
-    def runnable(self, form: Form, case: Case) -> Case:
-        return runnable(form, case)
-
-    def setup(
-        self, op: GqaDecode, form: Form, case: Case, inputs: Inputs, copies: Copies
-    ) -> CallSetup:
-        return decode_setup(op, form, case, inputs, copies)
 
 
 ADAPTERS = (BatchDecode(),)

@@ -1,8 +1,10 @@
 """`BatchMLAPagedAttentionWrapper.run`. A causal plan is prefill, and any other must be decode."""
 
+import importlib
 import math
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,17 +22,17 @@ from fib_apply.adapters.base import (
     Observer,
     Reading,
     Serve,
-    Snapshot,
     Tensors,
     number,
     require,
     require_like,
 )
-from fib_apply.adapters.flashinfer import mla_plan
-from fib_apply.adapters.flashinfer.attention import empty_lse, use_scratch
-from fib_apply.adapters.flashinfer.mla_setup import OPERANDS, mla_setup
+from fib_apply.adapters.flashinfer import mla_plan, schedules
+from fib_apply.adapters.flashinfer.attention import empty_lse, use_scratch, workspace
 from fib_apply.adapters.flashinfer.plans import NEVER_PLANNED, Outline, Plan, PlannedAdapter
-from fib_apply.adapters.layouts import allocator, layout_of
+from fib_apply.adapters.flashinfer.run_setup import named_results
+from fib_apply.adapters.layouts import allocator, lay_out, layout_of
+from fib_apply.adapters.paged_cache import table_within
 from fib_apply.errors import Declined
 from fib_apply.ops import fp8
 from fib_apply.ops.base import Op
@@ -38,6 +40,8 @@ from fib_apply.ops.mla import Mla, MlaDecode
 from fib_apply.ops.mla_fp8 import Fp8Mla
 from fib_apply.ops.sizes import Case
 
+OPERANDS = ("q_nope", "q_pe", "ckv_cache", "kpe_cache")
+SCALES = {"ckv_scale": 0.5, "kpe_scale": 0.5}
 # Bits of a key: what a run was given.
 PACKED_QUERY, PACKED_CACHE, OUT, LSE = 1, 2, 4, 8
 
@@ -231,10 +235,8 @@ class BatchMla(PlannedAdapter):
 
         return serve
 
-    def snapshot(self, call: Call, plan: Plan, tensors: Tensors) -> Snapshot:
-        run: MlaRun = call.details
-        layout, axes = self.outline(call, plan, tensors)
-        return Snapshot(layout, axes, {"sm_scale": run.sm_scale}, _table(run.op, plan, plan.pages))
+    def traced_table(self, call: Call, plan: Plan) -> dict[str, Tensor]:
+        return _table(call.details.op, plan, plan.pages)
 
     def usual_forms(self) -> Sequence[Form]:
         hopper = torch.cuda.is_available() and not torch.version.hip
@@ -242,7 +244,35 @@ class BatchMla(PlannedAdapter):
         return [Form(self.name, (), backend) for backend in ("fa3", "fa2")[not hopper :]]
 
     def setup(self, op: Mla, form: Form, case: Case, inputs: Inputs, copies: Copies) -> CallSetup:
-        return mla_setup(op, form, case, inputs, copies)
+        # Recent releases deprecate the one way of calling that all releases have.
+        warnings.filterwarnings("ignore", ".*(MLA|Passing flat)", DeprecationWarning)
+        queries = [_query(inputs[name], case.layout.get(name, {})) for name in OPERANDS[:2]]
+        count = copies(sum(inputs[name].nbytes for name in OPERANDS[2:]))
+        caches = [lay_out(inputs[name], case.layout.get(name, {}), count) for name in OPERANDS[2:]]
+        device, table = queries[0].device, _planned_table(case, inputs)
+        buffers = [each.clone() for each in table] if "graph" in form.flags else []
+        if buffers:  # uneven requests may each begin another page
+            buffers[2] = table[2].new_zeros(len(table[2]) + case.rows * (op.page_size > 1))
+        wrapper_class = getattr(importlib.import_module("flashinfer.mla"), mla_plan.WRAPPER)
+        wrapper = wrapper_class(workspace(device), bool(buffers), *buffers, backend=form.backend)
+        schedules.trust(wrapper)
+
+        def plan(table: list[Tensor]) -> None:
+            sizes = (op.num_qo_heads, op.head_dim_ckv, op.head_dim_kpe, op.page_size)
+            dtypes = (op.torch_dtype, op.cache_dtype)
+            wrapper.plan(*table, *sizes, op.causal, inputs["sm_scale"], *dtypes)
+
+        def replan(shorter: Case) -> None:
+            plan(_planned_table(shorter, table_within(caches[0][0], op, shorter)))
+
+        plan(table)
+        given = [torch.empty_like(queries[0])] if "out" in form.flags else []
+        keywords: dict[str, Any] = {"return_lse": "lse" in form.flags}
+        keywords["out"] = given[0] if given else None
+        keywords |= SCALES if op.cache_dtype != op.torch_dtype else {}
+        calls = [((wrapper, *queries, *cache), keywords) for cache in zip(*caches, strict=True)]
+        operands = dict(zip(OPERANDS, calls[0][0][1:], strict=True))
+        return CallSetup(calls, operands, given, named_results, replan if buffers else None)
 
 
 def _parts(whole: Any, *halves: Any) -> Tensors:
@@ -264,6 +294,20 @@ def _table(op: Mla, plan: Plan, pages: int | None) -> dict[str, Tensor]:
     if op.page_size > 1:
         table["kv_last_page_len"] = (lengths - 1).fmod(op.page_size) + 1
     return table
+
+
+def _query(values: Tensor, facts: Mapping[str, Any]) -> Tensor:
+    if facts.get("head_major"):
+        return values.transpose(0, 1).contiguous().transpose(0, 1)
+    return lay_out(values, facts)[0]
+
+
+def _planned_table(case: Case, indices: Mapping[str, Any]) -> list[Tensor]:
+    """The first four arguments of `plan`."""
+    kv_indptr = indices["kv_indptr"]
+    one_each = kv_indptr.new_tensor(range(case.rows + 1))
+    lengths = kv_indptr.new_tensor(case.lengths)
+    return [indices.get("qo_indptr", one_each), kv_indptr, indices["kv_indices"], lengths]
 
 
 ADAPTERS = (BatchMla(),)

@@ -6,6 +6,7 @@ through its `Plans`. The key of a run is that kind, followed by the run's own op
 
 import functools
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fib_apply import hardware
-from fib_apply.adapters.base import Adapter, Call, Observer, Tensors, require
+from fib_apply.adapters.base import Adapter, Call, Observer, Snapshot, Tensors, require
 from fib_apply.adapters.flashinfer.schedules import Schedule
 from fib_apply.errors import Declined
 from fib_apply.ops.sizes import Size, power_above
@@ -112,7 +113,7 @@ class Plans:
     def observer(
         self, targets: Sequence[str], planned: Callable[..., Replays], ignored: Sequence[str]
     ) -> Observer:
-        return Observer(targets, planned, ignored, self.refuse, _unheeded)
+        return Observer(targets, planned, ignored, self.store, _unheeded)
 
     def store(self, wrapper: Any, kind: Kind | str, schedule: Schedule | None = None) -> Plan:
         attributes = wrapper.__dict__
@@ -147,9 +148,6 @@ class Plans:
         except Declined as reason:
             return self.store(wrapper, str(reason))
 
-    def refuse(self, wrapper: Any, reason: str) -> None:
-        self.store(wrapper, reason)
-
     def forget(self) -> None:
         """Full plans are about to go unobserved, so nothing may build on the last known one."""
         self._era, self._unread = object(), 0
@@ -174,16 +172,21 @@ def _unheeded(wrapper: Any) -> bool:
 
 
 class PlannedAdapter(Adapter):
-    """Its context is a plan, and a call's details have the run's `key` and its `outline`."""
+    """Its context is a plan. A call's details have the run's `key`, `sm_scale` and `outline`."""
 
     def remember(self, call: Call, plan: Plan, tensors: Tensors) -> None:
         if "graph" in call.form.flags and call.details.key not in plan.scratch.runs:
             self.check(call, tensors)
             plan.scratch.runs[call.details.key] = call.details.outline(tensors)
 
-    def outline(self, call: Call, plan: Plan, tensors: Tensors) -> Outline:
-        """Of a run or, without tensors, of its replay."""
-        return call.details.outline(tensors) if tensors else plan.scratch.runs[call.details.key]
+    def snapshot(self, call: Call, plan: Plan, tensors: Tensors) -> Snapshot:
+        run = call.details
+        layout, axes = run.outline(tensors) if tensors else plan.scratch.runs[run.key]
+        return Snapshot(layout, axes, {"sm_scale": run.sm_scale}, self.traced_table(call, plan))
+
+    @abstractmethod
+    def traced_table(self, call: Call, plan: Plan) -> dict[str, Tensor]:
+        """The index tensors that a workload records."""
 
 
 def current(wrapper: Any) -> Plan:

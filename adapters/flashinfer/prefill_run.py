@@ -1,6 +1,6 @@
 """What the three forms of prefill share: a run's tensors, their checks, and its outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,29 +8,17 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters import paged_cache
-from fib_apply.adapters.base import (
-    Adapter,
-    BindKernel,
-    Call,
-    CallSetup,
-    Copies,
-    Form,
-    Inputs,
-    Tensors,
-    require,
-    require_like,
-)
+from fib_apply.adapters.base import BindKernel, Call, Tensors, require
 from fib_apply.adapters.flashinfer.attention import empty_lse
 from fib_apply.adapters.flashinfer.plans import Outline
-from fib_apply.adapters.flashinfer.prefill_setup import prefill_setup
-from fib_apply.adapters.flashinfer.runs import Run
-from fib_apply.adapters.layouts import layout_of, rows_allocator
+from fib_apply.adapters.flashinfer.runs import Run, RunAdapter
+from fib_apply.adapters.heads import require_aligned
+from fib_apply.adapters.layouts import allocators, layout_of
 from fib_apply.hardware import ALIGNMENT
 from fib_apply.ops.prefill import PagedPrefill, Prefill
 from fib_apply.ops.prefill_sizes import Scalars
-from fib_apply.ops.sizes import Case
 
-Allocator = Callable[[int], Tensor]
+Allocators = Callable[[int], Callable[[], Tensor]]
 ScalarsOf = Callable[[Tensor, Tensor], tuple[float, ...]]  # of a call's k and v
 
 
@@ -39,12 +27,10 @@ class PrefillRun(Run):
     op: Prefill
     most_keys: int = 0  # in a request, rounded up; 0 if they are not to be split
 
-    def allocators(self, q: Tensor) -> tuple[Allocator, Allocator]:
+    def allocators(self, q: Tensor) -> tuple[Allocators, Allocators]:
         """Of an output and of an LSE, for any number of queries."""
         out = q.new_empty(1, self.op.num_qo_heads, self.op.value_dim)
-        return rows_allocator(out), rows_allocator(
-            out.new_empty(out.shape[:2], dtype=torch.float32)
-        )
+        return allocators(out), allocators(out.new_empty(out.shape[:2], dtype=torch.float32))
 
     def bound(
         self, call: Call, bind: BindKernel, tensors: Tensors, operands: Tensors, most_requests: int
@@ -84,38 +70,24 @@ class PrefillRun(Run):
         return layout | cache, {"num_pages": len(k)}
 
 
-class PrefillAdapter(Adapter):
+class PrefillAdapter(RunAdapter):
     def check(self, call: Call, tensors: Tensors) -> None:
         run: PrefillRun = call.details
         op, device = run.op, call.device
         if isinstance(op, PagedPrefill):
             paged_cache.check(run.cache(tensors), op, device, op.cache_dtype)
-        q, k, v, out, lse = run.split(tensors)
+        q, k, v, _, _ = run.split(tensors)
         heads = (len(q), op.num_qo_heads)  # `read` has held their count to the key
-        _check_rows(q, "q", (*heads, op.head_dim), op.torch_dtype, device)
+        require_aligned(q, "q", (*heads, op.head_dim), op.torch_dtype, device)
         if not isinstance(op, PagedPrefill):
             require(k.ndim == 3 and k.numel(), "k is empty or has an unexpected shape")
             shape = list(k.shape[:2])
             shape[op.layout.index("H")] = op.num_kv_heads
-            _check_rows(k, "k", (*shape, op.head_dim), op.cache_dtype, device)
-            _check_rows(v, "v", (*shape, op.value_dim), op.cache_dtype, device)
+            require_aligned(k, "k", (*shape, op.head_dim), op.cache_dtype, device)
+            require_aligned(v, "v", (*shape, op.value_dim), op.cache_dtype, device)
             # Within a tile, the kernel's offsets have 32 bits.
             require(max(op.strides(x)[1] for x in (k, v)) < 2**23, "tokens lie too far apart")
-        run.check_destinations(out, lse, (*heads, op.value_dim), device)
-        run.check_sinks(tensors, device)
-
-    def setup(
-        self, op: Prefill, form: Form, case: Case, inputs: Inputs, copies: Copies
-    ) -> CallSetup:
-        return prefill_setup(op, form, case, inputs, copies)
-
-
-def _check_rows(
-    tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, device: int
-) -> None:
-    require_like(tensor, name, shape, dtype, device)
-    aligned = not any(step * tensor.itemsize % ALIGNMENT for step in tensor.stride()[:-1])
-    require(aligned, f"{name} is unaligned")
+        run.check_given(tensors, (*heads, op.value_dim), device)
 
 
 def _by_token(axis: int, **tensors: Tensor) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fib_apply.adapters import paged_cache
-from fib_apply.adapters.base import Call, Form, Tensors, require, require_like
+from fib_apply.adapters.base import Adapter, Call, Form, Tensors, require, require_like
 from fib_apply.adapters.flashinfer.attention import empty_lse
+from fib_apply.adapters.flashinfer.run_setup import run_setup
 from fib_apply.adapters.flashinfer.sink_wrappers import EXTRA
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.prefill import PagedPrefill, Prefill
@@ -47,24 +48,23 @@ class Run:
             "out": self.out_given,
             "v_scale": self.v_scale != 1,
         }
-        return Form(
-            adapter, tuple(sorted(name for name, on in (flags | more).items() if on)), backend
-        )
+        names = sorted(name for name, on in (flags | more).items() if on)
+        return Form(adapter, tuple(names), backend)
 
-    def check_destinations(self, out: Any, lse: Any, shape: Sequence[int], device: int) -> None:
+    def check_given(self, tensors: Tensors, shape: Sequence[int], device: int) -> None:
+        """`out`, which has that shape, `lse` and the sinks."""
+        *_, out, lse = self.split(tensors)
         if out is not None:
             require_like(out, "out", shape, self.op.torch_dtype, device)
             require(out.is_contiguous(), "the output is not contiguous")
         if lse is not None:
             require_like(lse, "lse", shape[:2], torch.float32, device)
             require(lse.is_contiguous(), "lse is not contiguous")
+        for each in self.sinks(tensors):  # flashinfer reads any as float32
+            require_like(each, "sinks", (self.op.num_qo_heads,), torch.float32, device)
 
     def sinks(self, tensors: Tensors) -> Tensors:
         return tensors[-1:] if self.op.sinks else ()
-
-    def check_sinks(self, tensors: Tensors, device: int) -> None:
-        for each in self.sinks(tensors):  # flashinfer reads any as float32
-            require_like(each, "sinks", (self.op.num_qo_heads,), torch.float32, device)
 
     def commit(self, call: Call, tensors: Tensors, results: Sequence[Tensor]) -> Any:
         """What flashinfer would return, from what a solution has."""
@@ -76,6 +76,16 @@ class Run:
             lse = new_lse.contiguous() if lse is None else lse.copy_(new_lse)
         out = result.contiguous() if out is None else out.copy_(result)
         return (out, lse) if self.return_lse else out
+
+
+class RunAdapter(Adapter):
+    """A call's details are a `Run`."""
+
+    setup = staticmethod(run_setup)
+
+    def strided_cache(self, call: Call, tensors: Tensors) -> bool:
+        paged = isinstance(call.op, GqaDecode | PagedPrefill)
+        return paged and not call.details.split(tensors)[1].is_contiguous()
 
 
 def require_sinks_as_planned(op: GqaDecode | Prefill, bits: int, return_lse: object) -> None:

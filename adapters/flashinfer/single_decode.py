@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,12 +20,12 @@ from fib_apply.adapters.base import (
     Serve,
     Snapshot,
     Tensors,
-    dtype_name,
     number,
     require,
     require_like,
 )
 from fib_apply.adapters.flashinfer import attention
+from fib_apply.adapters.flashinfer.run_setup import flag_keywords, named_results, variant_keywords
 from fib_apply.adapters.layouts import allocator, lay_out, layout_of
 from fib_apply.ops import fp8
 from fib_apply.ops.single_decode import SingleDecode
@@ -91,28 +91,23 @@ class OneDecode(Adapter):
         require(dense, "keys and values are not contiguous and alike")
         require(layout in ("NHD", "HND"), "the layout is unknown")
         cap = number(cap or 0, "logits_soft_cap")
-        require(window >= -1 and cap >= 0, "the window or cap is negative")
         heads, dim = shape
-        require(heads % kv_heads == 0, "query heads do not divide among KV heads")
+        variant = (encoding, window, cap)
+        fields = attention.op_fields(dim, (heads, kv_heads), (dtype, kv_dtype), *variant)
         usual = tensor_cores or heads // kv_heads in CUDA_CORE_GROUPS
         require(usual, "flashinfer has no CUDA-core kernel for this group size")
         require(heads > 1 or not (tensor_cores and return_lse), "the LSE would lose its one axis")
-        variant = attention.uses_alibi(encoding, cap), attention.cache_kind(kv_dtype, dtype)
-        op = SingleDecode(
-            dtype_name(dtype), heads, kv_heads, dim, layout, int(window), cap, *variant
-        )
+        op = SingleDecode(**fields, layout=layout)
         options = Scaling(*attention.scales(dim, *scales), bool(return_lse))
         flags = ("lse",) * options.return_lse + ("v_scale",) * (options.v_scale != 1)
         form = Form(self.name, flags, "fa2" if tensor_cores else "cuda-cores")
         return Call(op, form, Size(1, 1 << power), device, options)
 
     def free_axes(self, call: Call) -> Mapping[int, int]:
-        assert isinstance(call.op, SingleDecode)
-        return dict.fromkeys((1, 2), call.op.token_axis)
+        return dict.fromkeys((1, 2), cast(SingleDecode, call.op).token_axis)
 
     def check(self, call: Call, tensors: Tensors) -> None:
-        op, (q, *cache) = call.op, tensors
-        assert isinstance(op, SingleDecode)
+        op, (q, *cache) = cast(SingleDecode, call.op), tensors
         require(q.is_contiguous(), "q is not contiguous")
         shape = op.cache_shape(cache[0].shape[op.token_axis])
         for half in cache:
@@ -120,8 +115,8 @@ class OneDecode(Adapter):
 
     def with_kernel(self, call: Call, bind: BindKernel, length: int, tensors: Tensors) -> Serve:
         sm_scale, v_scale, return_lse = call.details
-        assert isinstance(call.op, SingleDecode)
-        q, floats = tensors[0], (call.op.scratch_floats, call.op.num_qo_heads)
+        op, q = cast(SingleDecode, call.op), tensors[0]
+        floats = (op.scratch_floats, op.num_qo_heads)
         written = q.new_empty(q.shape), *(q.new_empty(n, dtype=torch.float32) for n in floats)
         launch = bind(
             (*tensors, *written),
@@ -166,11 +161,11 @@ class OneDecode(Adapter):
         keywords = {
             "kv_layout": op.layout,
             "use_tensor_cores": form.backend == "fa2",
-            **attention.variant_keywords(op.paged, inputs["sm_scale"]),
-            **attention.flag_keywords(form),
+            **variant_keywords(op.paged, inputs["sm_scale"]),
+            **flag_keywords(form),
         }
         calls = [((q, k, v), keywords) for k, v in zip(keys, values, strict=True)]
-        return CallSetup(calls, {"q": q, "k": keys[0], "v": values[0]}, [], attention.named_results)
+        return CallSetup(calls, {"q": q, "k": keys[0], "v": values[0]}, [], named_results)
 
 
 ADAPTERS = (OneDecode(),)

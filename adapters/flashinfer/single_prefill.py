@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from fib_apply import hardware
 from fib_apply.adapters.base import (
     BindKernel,
     Call,
-    Form,
     Function,
     Reading,
     Serve,
@@ -91,11 +90,8 @@ class SingleRequestPrefill(PrefillAdapter):
 
     def free_axes(self, call: Call) -> Mapping[int, int]:
         op = call.details.op
-        return {
-            0: 0,
-            **dict.fromkeys((1, 2), op.layout.index("N")),
-            **({3: 0} if op.masked else {}),
-        }
+        axis = op.layout.index("N")
+        return {0: 0, 1: axis, 2: axis} | ({3: 0} if op.masked else {})
 
     def check(self, call: Call, tensors: Tensors) -> None:
         super().check(call, tensors)
@@ -112,14 +108,14 @@ class SingleRequestPrefill(PrefillAdapter):
         unused = q.new_empty(4, dtype=torch.float32)
         partials = unused.new_empty(SPLIT_FLOATS) if run.most_keys else unused
         example_mask = unused.view(torch.uint8) if mask else unused
-        operands = (q, k, v, new_out(1), partials, *[unused] * 6, example_mask, unused)
+        operands = (q, k, v, new_out(1)(), partials, *[unused] * 6, example_mask, unused)
         launch, scalars_of = run.bound(call, bind, tensors, operands, 1)
         new_partials = allocator(partials) if run.most_keys else None
         return_lse = run.return_lse
 
         def serve(lengths: Lengths, q: Tensor, k: Tensor, v: Tensor, mask: Any = None) -> Any:
             scalars = scalars_of(k, v)
-            out, lse = new_out(lengths[0]), new_lse(lengths[0]) if return_lse else unused
+            out, lse = new_out(lengths[0])(), new_lse(lengths[0])() if return_lse else unused
             launch(
                 q, k, v, out, new_partials() if new_partials else unused, lse,
                 unused, unused, unused, unused, unused,
@@ -145,8 +141,8 @@ class SingleRequestPrefill(PrefillAdapter):
         axes = dict(zip(("total_q", "total_kv"), lengths, strict=True))
         return Snapshot(run.outline(tensors)[0], axes, {"sm_scale": run.sm_scale})
 
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (), "auto")]
+    def backend(self) -> str:
+        return "auto"
 
 
 @functools.lru_cache(maxsize=8192, typed=True)
@@ -181,9 +177,8 @@ def _key_of(q: torch.Size, k: torch.Size, v: torch.Size, *options: Any) -> tuple
 def _op_of(*arguments: Any) -> SinglePrefill:
     dims, heads, dtypes, encoding, window, causal, layout, mask = arguments
     fields = variant_of(dims, heads, dtypes, encoding, window, None)
-    return SinglePrefill(
-        **fields, causal=bool(causal) and not mask, layout=layout, masked=bool(mask)
-    )
+    fields |= {"causal": bool(causal) and not mask, "masked": bool(mask)}
+    return SinglePrefill(**fields, layout=layout)
 
 
 def _packed(mask: Tensor) -> Tensor:

@@ -36,6 +36,7 @@ class ChunkedPrefillPagedDecode(Unplanned):
     addressing, op_class, op_classes = TABLE, GqaDecode, (GqaDecode, PagedPrefill)
     returns_output, sinks_parameter = False, "sinks"
     ignored = ("max_seq_len",)
+    usual_flags = (OUT, PACKED)
 
     @staticmethod
     def read(
@@ -74,9 +75,6 @@ class ChunkedPrefillPagedDecode(Unplanned):
 
     def kernel_operands(self, op: Op) -> str:
         return super().kernel_operands(op) or "packed"
-
-    def usual_forms(self) -> Sequence[Form]:
-        return [Form(self.name, (OUT, PACKED), self.backend())]
 
     def arguments(
         self, op: Attention, form: Form, batch: Batch, sm_scale: float, maxima: tuple[int, int]
