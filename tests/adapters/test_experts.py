@@ -12,6 +12,7 @@ from fib_apply.bench.harness.through_adapter import site_of
 from fib_apply.ops import fp8
 from fib_apply.ops.fused_experts import SHUFFLED, UP_FIRST, FusedExperts
 from fib_apply.ops.sizes import Case
+from tests.adapters.shared import expecting
 from tests.servers.conftest import is_real
 from tests.substitution import DEVICE, assert_declined, substituting
 
@@ -35,10 +36,9 @@ def call_of(name, kind="", tokens=2, change=lambda values: None, **fields):
     expected = experts(x, w1, w2, shares * op.factor, ids, *maths)
     if op.weights == SHUFFLED:
         values |= {"gate_up_weights": shuffle(w1), "down_weights": shuffle(w2)}
-    for key in (
-        values.keys() & {"gate_up_weights", "gate_up_scale"} if op.weights == UP_FIRST else ()
-    ):
-        values[key] = torch.cat(values[key].chunk(2, 1)[::-1], 1)
+    if op.weights == UP_FIRST:
+        for key in values.keys() & {"gate_up_weights", "gate_up_scale"}:
+            values[key] = torch.cat(values[key].chunk(2, 1)[::-1], 1)
     change(values)
     form = adapter.usual_forms()[0]
     function = site_of(form).wrapper
@@ -69,9 +69,9 @@ def pad(values):
 )
 def test_a_layer(name, kind, options):
     function, arguments, keywords, results, expected = call_of(name, kind, **options)
-    with substituting() as tally:
+    with expecting(hits=1):
         got = results(function(*arguments, **keywords))["output"]
-    assert (tally.hits, tally.declined, got.dtype) == (1, {}, expected.dtype)
+    assert got.dtype == expected.dtype
     # The two round to 16 bits in different places. In fp8, a few activations then differ by a step.
     error = (got - expected).float().norm(dim=1) / expected.float().norm(dim=1)
     assert error.max() < (2**-4 if kind else 2**-6)
@@ -83,10 +83,9 @@ def test_calls_that_are_timed_take_other_experts_in_turn():
     site = site_of(form)
     calls = adapter.setup(op, form, Case(1), inputs, lambda _: 24).calls
     assert sorted(torch.cat([arguments[4][0] for arguments, _ in calls]).tolist()) == [0, 1, 2, 3]
-    with substituting() as tally:
+    with expecting(hits=2):
         for arguments, keywords in calls:
             site.wrapper(*arguments, **keywords)
-    assert tally.hits == 2
 
 
 def test_flashinfers_result_comes_first_in_a_list():

@@ -9,6 +9,7 @@ from server_maths import scaled, shuffle
 from torch.utils.flop_counter import FlopCounterMode
 
 from fib_apply.adapters.base import adapters
+from tests.adapters.shared import expecting
 from tests.servers.calls import function
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -100,19 +101,18 @@ def assert_exact(got, scaling, a, b, s, t, bias=0):
 def test_a_product(name):
     scaling, call = CALLS[name]
     given = operands(scaling)
-    with substituting() as tally:
+    with expecting(hits=1):
         got = call(*given)
-    assert (tally.hits, tally.declined, got.dtype) == (1, {}, BF16)
+    assert got.dtype == BF16
     assert_exact(got, scaling, *given)
 
 
 def test_a_bias_in_float16():
     (a, b, s, t), bias = operands("tensor"), normal(N, dtype=torch.float16)
-    with substituting() as tally:
+    with expecting(hits=2):
         for _ in range(2):
             got = torch._scaled_mm(a, b.T, s, t, bias, out_dtype=bias.dtype, use_fast_accum=True)
             assert_exact(got, "tensor", a, b, s, t, bias)
-    assert (tally.hits, tally.declined) == (2, {})
 
 
 def test_modes_and_meta_tensors_meet_torchs_own_function():
@@ -123,10 +123,8 @@ def test_modes_and_meta_tensors_meet_torchs_own_function():
         with FlopCounterMode(display=False) as counter:
             by_torch(*given)
     by_torch(*given)
-    assert (counter.get_total_flops(), tally.hits + sum(tally.declined.values())) == (
-        2 * M * N * K,
-        1,
-    )
+    assert counter.get_total_flops() == 2 * M * N * K
+    assert tally.hits + sum(tally.declined.values()) == 1
 
 
 DECLINED = {

@@ -12,6 +12,7 @@ from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.candidates.candidate import Choice
 from fib_apply.data import TraceSet
 from fib_apply.ops.sizes import Case
+from tests.adapters.shared import expecting
 from tests.attention import Problem
 from tests.compiled import assert_as_eager, layer_and_inputs
 from tests.substitution import DEVICE, normal, substituting
@@ -93,12 +94,11 @@ def test_same_as_without_fib_apply(step, fullgraph, on, caplog):
 @pytest.mark.parametrize("name", COMPILED)
 def test_each_function_is_substituted_in_one_graph(name):
     op = adapters()[name].op_class.samples()[0][0]
-    with substituting() as tally:
+    with expecting(hits=1):
         harness = AdapterHarness(op, adapters()[name].usual_forms()[0], Case(2))
         (args, kwargs), function = harness.setup.calls[0], harness.site.wrapper
         step = torch.compile(lambda: function(*args, **kwargs), backend="aot_eager", fullgraph=True)
         Checker().check(harness, step)
-    assert (tally.hits, tally.declined) == (1, {})
 
 
 @pytest.mark.slow

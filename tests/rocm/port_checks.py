@@ -20,28 +20,25 @@ from fib_apply.ops.prefill import PagedPrefill
 from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sizes import Case
 from tests import latent
+from tests.adapters.shared import expecting
 from tests.attention import Problem, assert_output, workspace
 from tests.prefill import Batch
 from tests.rocm.ports import CUSTOM_OPS
+from tests.servers.stand_ins.server_maths import norm
 from tests.substitution import assert_declined, normal, shipped, substituting
 
 WIDTH, EPS = 128, 1e-6
-
-
-def _exact_norm(x, weight):
-    x = x.double()
-    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.double()
 
 
 def _call_each_op():
     """One call of each, held against float64."""
     torch.manual_seed(0)
     x, residual, weight = normal(2, WIDTH), normal(2, WIDTH), normal(WIDTH)
-    assert_output(flashinfer.rmsnorm(x, weight, EPS), _exact_norm(x, weight))
+    assert_output(flashinfer.rmsnorm(x, weight, EPS), norm(x, weight, EPS))
     total = x.double() + residual.double()
     assert flashinfer.fused_add_rmsnorm(x, residual, weight, EPS) is None
     assert_output(residual, total)
-    assert_output(x, _exact_norm(total, weight))
+    assert_output(x, norm(total, weight, EPS))
     problem = Problem((3,), heads=2, kv_heads=1, dim=64)
     assert_output(problem.planned().run(problem.q, problem.cache), problem.exact()[0])
 
@@ -69,11 +66,10 @@ def check_every_way_into_decode_is_substituted():
     output, lse = problem.exact()
     for options in ({}, {"use_tensor_cores": True}, {"graph": True}):
         wrapper = problem.wrapper(**options)
-        with substituting() as tally:
+        with expecting(hits=2):
             wrapper.begin_forward(*problem.arguments, q_data_type=problem.dtype)
             assert_output(wrapper.forward(problem.q, problem.cache), output)
             ours = wrapper.run_return_lse(problem.q, problem.cache)
-        assert (tally.hits, tally.declined) == (2, {}), tally
         for got in (ours, wrapper.run_return_lse(problem.q, problem.cache)):
             assert_output(got[0], output)
             torch.testing.assert_close(got[1].double(), lse, rtol=0, atol=2**-7)
@@ -94,9 +90,8 @@ def check_the_rest_of_a_layer_is_substituted():
         return *rope.apply_rope_pos_ids(q, k, one), cache
 
     expected = layer()
-    with substituting() as tally:
+    with expecting(hits=4):
         torch.testing.assert_close(layer(), expected, rtol=2**-6, atol=2**-7)
-    assert (tally.hits, tally.declined) == (4, {}), tally
     assert_declined(
         lambda: rope.apply_rope_pos_ids(*normal(2, 1, 1, 64), one.long()),
         "positions has an unexpected dtype",
@@ -132,6 +127,10 @@ def check_uninstall_restores_the_aliased_module():
     assert restored == originals
 
 
+def _noting(forms):
+    return lambda call: forms.append(call.form) or shipped()(call)
+
+
 def _without_aiter(module, **others):
     """Replaces what would ask for an AMD GPU, or build one of aiter's kernels."""
     names = ("_require_aiter_runtime", "_aiter_bootstrap_batch_prefill", "_aiter_pa_v1_resolve")
@@ -146,16 +145,12 @@ def check_aiters_decode_is_a_form_of_its_own():
 
     problem, forms = Problem((5, 2), heads=2, kv_heads=1, dim=64), []
 
-    def choose(call):
-        forms.append(call.form)
-        return shipped()(call)
-
     def scenario(**options):
         wrapper = problem.planned(problem.wrapper(backend="aiter"))
         return wrapper.run(problem.q, problem.cache, **options)
 
     stubs = _without_aiter(importlib.import_module("flashinfer.decode"))
-    with substituting(choose) as tally, stubs:
+    with substituting(_noting(forms)) as tally, stubs:
         assert_output(scenario(), problem.exact()[0])
         op = GqaDecode("bfloat16", 2, 1, 64, 1)
         for form in (forms[0], forms[0]._replace(backend="cuda-cores")):
@@ -171,12 +166,8 @@ def check_aiters_prefill_is_a_form_of_its_own():
     module, forms = importlib.import_module("flashinfer.prefill"), []
     batch, module_of = Batch("paged", ((3, 9), (1, 4))), module.get_batch_prefill_module
 
-    def choose(call):
-        forms.append(call.form)
-        return shipped()(call)
-
     as_fa2 = {"get_batch_prefill_module": lambda _, *rest: module_of("fa2", *rest)}
-    with substituting(choose) as tally, _without_aiter(module, **as_fa2):
+    with substituting(_noting(forms)) as tally, _without_aiter(module, **as_fa2):
         wrapper = batch.planned(batch.wrapper(backend="aiter"))
         assert_output(wrapper.run(batch.q, *batch.cache), batch.exact()[0])
         op = PagedPrefill("bfloat16", 2, 1, 64, 1)
@@ -191,10 +182,9 @@ def check_mla_is_served_where_it_calls_aiter():
     module = importlib.import_module("flashinfer.mla_rocm")
     for queries in ((1, 1), (3, 2)):
         problem = latent.Problem((9, 4), queries)
-        with substituting() as tally, mock.patch.object(module, "_require_aiter_mla"):
+        with expecting(hits=1), mock.patch.object(module, "_require_aiter_mla"):
             wrapper = problem.planned(module.BatchMLAPagedAttentionWrapper(workspace()))
             problem.assert_solved(wrapper.run(*problem.operands))
-        assert tally.hits == 1
     return None
 
 
@@ -222,14 +212,13 @@ def check_custom_ops_compile_as_they_did():
     torch.manual_seed(0)
     x, residual, weight = normal(2, WIDTH), normal(2, WIDTH), normal(WIDTH)
     total = x.double() + residual.double()
-    with substituting() as tally:
+    with expecting(hits=0):
         result = torch.compile(step, backend=backend, fullgraph=True)(x, residual, weight)
     (graph,) = graphs
     called = [target for target in graph if target.startswith("flashinfer.")]
     assert called == ["flashinfer.fused_add_rmsnorm.default", "flashinfer.rmsnorm.default"], graph
-    assert (tally.hits, tally.declined) == (0, {}), tally
     assert_output(residual, total)
-    assert_output(result, _exact_norm(x, weight))
+    assert_output(result, norm(x, weight, EPS))
 
 
 def check_what_the_port_rejects_is_still_rejected():

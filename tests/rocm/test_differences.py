@@ -17,6 +17,7 @@ from fib_apply.kernels.launch.catalog import kernels
 from fib_apply.ops.prefill import PagedPrefill
 from fib_apply.ops.prefill_ladder import batch_of
 from tests import latent
+from tests.adapters.shared import expecting
 from tests.attention import Problem
 from tests.substitution import assert_declined, normal, substituting
 from tests.tracing.calls import on_the_cpu_back_end
@@ -33,9 +34,8 @@ def test_a_submodule_that_raises_costs_only_its_own_ops(
     stock.delitem(sys.modules, "flashinfer.decode")
     stock.delattr(flashinfer.norm, "fused_add_rmsnorm")
     fib_apply.install()
-    with substituting() as tally:
+    with expecting(hits=1):
         flashinfer.rmsnorm(normal(2, 128), normal(128))
-    assert tally.hits == 1
     assert caplog.text.count("not ported") == len(caplog.records) == lines
     with pytest.raises(Exception, match="not ported"):
         __import__("flashinfer.decode")
@@ -50,10 +50,9 @@ def test_rmsnorm_asked_of_aiter_is_declined(flashinfer, stock):
     stock.setattr(flashinfer.norm, "rmsnorm", rmsnorm)
     fib_apply.install()
     x, weight = normal(2, 128), normal(128)
-    with substituting() as tally:
+    with expecting(hits=2):
         flashinfer.norm.rmsnorm(x, weight, backend="auto")
         flashinfer.norm.rmsnorm(x, weight, backend="native")
-    assert tally.hits == 2
     assert_declined(
         lambda: flashinfer.norm.rmsnorm(x, weight, backend="aiter"), "backend was given"
     )

@@ -2,7 +2,9 @@
 
 import importlib
 import multiprocessing
+import re
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -14,19 +16,9 @@ PORTS = [
     *(pytest.param((tree, False), id=tree.name) for tree in ports.SOURCES),
     *(pytest.param((tree, True), id=f"{tree.name}-custom-ops") for tree in ports.SOURCES),
 ]
-CHECKS = [
-    "the_three_commands",
-    "every_way_into_decode_is_substituted",
-    "the_rest_of_a_layer_is_substituted",
-    "sampling_is_substituted",
-    "uninstall_restores_the_aliased_module",
-    "aiters_decode_is_a_form_of_its_own",
-    "aiters_prefill_is_a_form_of_its_own",
-    "mla_is_served_where_it_calls_aiter",
-    "an_e4m3fn_cache_is_declined",
-    "custom_ops_compile_as_they_did",
-    "what_the_port_rejects_is_still_rejected",
-]
+# Read, since only the port's process may import that file.
+SOURCE = Path(__file__).with_name("port_checks.py").read_text()
+CHECKS = re.findall(r"^def check_(\w+)", SOURCE, re.MULTILINE)
 
 
 @pytest.fixture(scope="module", params=PORTS)

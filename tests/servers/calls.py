@@ -1,13 +1,14 @@
 """One batch of requests, and each server function called on it as its server does."""
 
 import importlib
-import itertools
 import pkgutil
 from dataclasses import dataclass
 
 import torch
 
 from fib_apply.adapters.base import adapters
+from tests.attention import int32
+from tests.prefill import starts
 from tests.servers.stand_ins.server_maths import attend
 from tests.substitution import DEVICE, normal
 
@@ -17,14 +18,6 @@ UNWRITTEN = 7.0
 
 def function(name):
     return pkgutil.resolve_name(adapters()[name].target)
-
-
-def ints(values):
-    return torch.tensor([*values], dtype=torch.int32, device=DEVICE)
-
-
-def starts(counts):
-    return ints(itertools.accumulate(counts, initial=0))
 
 
 @dataclass
@@ -61,7 +54,7 @@ class Step:
             self.keys.append(own)
         self.k, self.v = cache.to(FP8) if self.fp8 else cache
         self.scales = [torch.tensor(x if self.fp8 else 1.0, device=DEVICE) for x in (0.5, 2.0)]
-        self.table = ints([0]).repeat(len(counts), max(counts) + 3)[:, :-1]
+        self.table = int32([0]).repeat(len(counts), max(counts) + 3)[:, :-1]
         for row, pages in zip(self.table, self.pages, strict=True):
             row[: len(pages)] = pages
         self.sinks = None
@@ -80,8 +73,8 @@ class Step:
         return torch.cat([*results, torch.full_like(parts[-1], UNWRITTEN).double()])
 
     def page_table(self, spare=0):
-        last = ints((n - 1) % self.page + 1 for n in (*self.lengths, 1, 1))
-        return starts(map(len, self.pages)), torch.cat([*self.pages, ints([0] * spare)]), last
+        last = int32((n - 1) % self.page + 1 for n in (*self.lengths, 1, 1))
+        return starts(map(len, self.pages)), torch.cat([*self.pages, int32([0] * spare)]), last
 
     def unified(self):
         """Keys and values share a row, as in vLLM's cache."""
@@ -90,7 +83,7 @@ class Step:
         return {
             **{"q": self.q, "k": k, "v": v, "out": self.out, "block_table": self.table},
             **{"cu_seqlens_q": starts(self.queries), "max_seqlen_q": max(self.queries)},
-            **{"seqused_k": ints(self.lengths), "max_seqlen_k": max(self.lengths)},
+            **{"seqused_k": int32(self.lengths), "max_seqlen_k": max(self.lengths)},
             **{"softmax_scale": 0.1, "causal": True, "softcap": self.cap, "q_descale": None},
             "window_size": (self.left, 0 if self.left >= 0 else -1),
             "sinks": self.sinks,
@@ -101,10 +94,8 @@ def vllm_paged_decode(step, **changes):
     """Each page holds its keys and then its values. The newest of a prompt are not there."""
     vector, pages = 16 // step.k.itemsize, len(step.k)
     new = step.q.new_zeros(len(step.q), 2, step.kv_heads, step.dim)
-    cache, own_rows = (
-        torch.stack([step.k, step.v]).float(),
-        new.split([*step.queries, step.padding]),
-    )
+    cache = torch.stack([step.k, step.v]).float()
+    own_rows = new.split([*step.queries, step.padding])
     for rows, own, table in zip(own_rows, step.keys, step.pages, strict=False):
         if len(rows) > 1 and "key" not in changes:
             position = torch.arange(own.shape[1] - len(rows), own.shape[1], device=DEVICE)
@@ -121,7 +112,7 @@ def vllm_paged_decode(step, **changes):
         "key_cache": k.view(pages, step.kv_heads, -1, step.page, vector),
         "value_cache": v.view(pages, step.kv_heads, step.dim, step.page),
         **{"block_table": step.table, "query_start_loc": starts(step.queries)},
-        **{"seq_lens": ints(step.lengths), "max_seq_len": max(step.lengths)},
+        **{"seq_lens": int32(step.lengths), "max_seq_len": max(step.lengths)},
         **{"max_query_len": max(step.queries), "sliding_window": 1 + step.left, "sm_scale": 0.1},
         **dict(zip(("k_scale", "v_scale"), step.scales, strict=True)),
         "sinks": step.sinks,
@@ -139,14 +130,14 @@ def vllm_unified_attention(step, **changes):
 
 
 def aiter_unified_attention(step, lengths=torch.int32, **changes):
-    changes.setdefault("seqused_k", ints(step.lengths).to(lengths))
+    changes.setdefault("seqused_k", int32(step.lengths).to(lengths))
     scales = dict(zip(("k_descale", "v_descale"), step.scales, strict=True))
     return function("aiter_unified_attention")(**step.unified() | scales | changes)
 
 
 def aiter_paged_decode(step, **changes):
     options = (None, "fp8_e4m3" if step.fp8 else "auto", "NHD", step.cap, *step.scales)
-    tensors = (step.out, ints([0] * 4096), step.q, step.k, step.v)
+    tensors = (step.out, int32([0] * 4096), step.q, step.k, step.v)
     table = (*step.page_table(), step.page, 8)
     return function("aiter_paged_decode")(*tensors, 0.1, *table, *options, **changes)
 
@@ -157,7 +148,7 @@ def xqa_decode(step, **changes):
     options["sinks"], cache = step.sinks, (step.k, step.v)
     if changes.get("kv_layout") == "HND":
         cache = torch.stack(cache, 1).transpose(2, 3).contiguous()
-    table = (step.table.contiguous(), ints(step.lengths), max(step.lengths))
+    table = (step.table.contiguous(), int32(step.lengths), max(step.lengths))
     scratch = torch.zeros(32 << 20, dtype=torch.uint8, device=DEVICE)
     return function("xqa_decode")(step.q.contiguous(), cache, scratch, *table, **options | changes)
 

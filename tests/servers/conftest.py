@@ -13,6 +13,10 @@ def is_real(host):
     return spec is not None and not spec.submodule_search_locations[0].startswith(str(STAND_INS))
 
 
+def needs(host):
+    return pytest.mark.skipif(not is_real(host), reason=f"{host} is not installed")
+
+
 @pytest.fixture(autouse=True)
 def _off_rocm(monkeypatch):
     """vLLM's module for ROCm asks for a GPU as it is imported. This one leads to Triton kernels."""

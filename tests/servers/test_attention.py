@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from fib_apply.candidates.candidate import Candidate, Choice
-from fib_apply.data import Solution
-from tests.attention import assert_output
+from fib_apply.candidates.candidate import Choice
+from tests.adapters.shared import expecting, reference_as_solution
+from tests.attention import assert_output, int32
 from tests.servers import calls
-from tests.servers.calls import Step, ints
+from tests.servers.calls import Step
 from tests.substitution import assert_declined, normal, substituting
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
@@ -47,33 +47,17 @@ CASES = [
 ]
 
 
-def reference_as_solution(call):
-    definition = call.op.definition()
-    spec = {"language": "python", "target_hardware": ["any"], "entry_point": "main.py::run"}
-    solution = Solution(
-        **{"name": "reference", "definition": definition["name"], "author": "tests"},
-        spec=spec | {"destination_passing_style": False},
-        sources=[{"path": "main.py", "content": definition["reference"]}],
-    )
-    return Choice(*[Candidate(solution.name, solution.digest, {}, solution)] * 2)
-
-
-@pytest.mark.parametrize(("name", "problem", "options"), CASES)
-def test_a_shipped_kernel_serves(name, problem, options):
+@pytest.mark.parametrize(
+    ("choose", "name", "problem", "options"),
+    [
+        *((None, *case) for case in CASES),
+        *((reference_as_solution, *case) for case in CASES if case[0] != "vllm_paged_decode"),
+    ],
+)
+def test_a_shipped_kernel_serves_and_so_does_a_datasets_solution(choose, name, problem, options):
     step = Step(**problem)
-    with substituting() as tally:
-        got = getattr(calls, name)(step, **options)
-    assert (tally.hits, tally.declined) == (1, {})
-    assert_output(got, step.expected())
-
-
-@pytest.mark.parametrize(("name", "problem", "options"), CASES[8:])
-def test_a_datasets_solution_serves(name, problem, options):
-    step = Step(**problem)
-    with substituting(reference_as_solution) as tally:
-        got = getattr(calls, name)(step, **options)
-    assert (tally.hits, tally.declined) == (1, {})
-    assert_output(got, step.expected())
+    with expecting(hits=1, choose=choose):
+        assert_output(getattr(calls, name)(step, **options), step.expected())
 
 
 @pytest.mark.parametrize(("name", "problem", "options"), CASES)
@@ -90,10 +74,9 @@ def test_later_calls_follow_other_lengths_and_a_wider_table(queries):
     first, second = Step(((queries, 40), (1, 3))), Step(((1, 33), (queries, 17)))
     first.k, first.v = (torch.cat([x, x[:1]]) for x in (first.k, first.v))
     second.table = torch.cat([second.table, second.table[:, :2]], 1)
-    with substituting() as tally:
+    with expecting(hits=2):
         for step in (first, second):
             assert_output(calls.vllm_unified_attention(step, max_seqlen_k=64), step.expected())
-    assert (tally.hits, tally.declined) == (2, {})
 
 
 def test_a_capture_finds_the_call_that_its_warm_up_made():
@@ -105,68 +88,45 @@ def test_a_capture_finds_the_call_that_its_warm_up_made():
     assert [(size.rows, size.capacity) for size in sizes] == [(2, 2 * 4 * 16)]
 
 
+NO_SINKS = "the host may not apply sinks to such a call"
+# By function: what is unusual about the problem and about the call, and the reason.
+DECLINED = {
+    "xqa_decode": [
+        (XQA | {"fp8": True, "left": 200}, {}, "the cache is fp8"),
+        (XQA, {"bmm2_scale": 0.5}, "bmm2_scale was given"),
+        (XQA | SHORT_SINKS, {}, "the sinks are not float32"),
+    ],
+    "vllm_paged_decode": [
+        ({"sink_dtype": torch.float16}, {}, "the sinks are neither float32 nor like q"),
+        ({}, {"sinks": normal(8)[::2]}, "the sinks are not one dense row on the device"),
+        ({}, {"causal": False}, "causal was given"),
+    ],
+    "vllm_unified_attention": [
+        ({}, {"window_size": (4, 4)}, "the window is not a causal one"),
+        ({}, {"chunk_lookback": 0}, "chunk_lookback was given"),
+        ({}, {"seqused_k": int32([9]).long()}, "an index tensor is not int32"),
+        ({"fp8": True}, {"kv_quant_mode": 2}, "the cache's mode is unusual"),
+    ],
+    "aiter_unified_attention": [
+        ({"requests": MIXED, "dtype": torch.float16}, {}, "float16 prefill has scales"),
+        ({}, {"v_descale": None}, "a scale is not one float32 on the device"),
+    ],
+    "aiter_paged_decode": [({}, {"mtp": 2}, "mtp was given")],
+    "aiter_paged_prefill": [
+        ({"cap": 2.0} | SINKS, {}, NO_SINKS),
+        ({}, {"deterministic": True}, "deterministic was given"),
+        ({"fp8": True}, {}, "an fp8 cache has no scales"),
+    ],
+    "aiter_ragged_prefill": [
+        ({"dim": 128} | SINKS, {}, NO_SINKS),
+        ({}, {"window_size": (4, 0, 2)}, "the window is not a causal one"),
+    ],
+}
+
+
 @pytest.mark.parametrize(
     ("name", "problem", "options", "reason"),
-    [
-        ("xqa_decode", XQA | {"fp8": True, "left": 200}, {}, "the cache is fp8"),
-        ("xqa_decode", XQA, {"bmm2_scale": 0.5}, "bmm2_scale was given"),
-        ("xqa_decode", XQA | SHORT_SINKS, {}, "the sinks are not float32"),
-        (
-            "vllm_paged_decode",
-            {"sink_dtype": torch.float16},
-            {},
-            "the sinks are neither float32 nor like q",
-        ),
-        (
-            "vllm_paged_decode",
-            {},
-            {"sinks": normal(8)[::2]},
-            "the sinks are not one dense row on the device",
-        ),
-        (
-            "aiter_ragged_prefill",
-            {"dim": 128} | SINKS,
-            {},
-            "the host may not apply sinks to such a call",
-        ),
-        (
-            "aiter_paged_prefill",
-            {"cap": 2.0} | SINKS,
-            {},
-            "the host may not apply sinks to such a call",
-        ),
-        ("vllm_paged_decode", {}, {"causal": False}, "causal was given"),
-        ("vllm_unified_attention", {}, {"window_size": (4, 4)}, "the window is not a causal one"),
-        ("vllm_unified_attention", {}, {"chunk_lookback": 0}, "chunk_lookback was given"),
-        (
-            "vllm_unified_attention",
-            {},
-            {"seqused_k": ints([9]).long()},
-            "an index tensor is not int32",
-        ),
-        (
-            "vllm_unified_attention",
-            {"fp8": True},
-            {"kv_quant_mode": 2},
-            "the cache's mode is unusual",
-        ),
-        (
-            "aiter_unified_attention",
-            {"requests": MIXED, "dtype": torch.float16},
-            {},
-            "float16 prefill has scales",
-        ),
-        (
-            "aiter_unified_attention",
-            {},
-            {"v_descale": None},
-            "a scale is not one float32 on the device",
-        ),
-        ("aiter_paged_decode", {}, {"mtp": 2}, "mtp was given"),
-        ("aiter_paged_prefill", {}, {"deterministic": True}, "deterministic was given"),
-        ("aiter_paged_prefill", {"fp8": True}, {}, "an fp8 cache has no scales"),
-        ("aiter_ragged_prefill", {}, {"window_size": (4, 0, 2)}, "the window is not a causal one"),
-    ],
+    [(name, *case) for name, cases in DECLINED.items() for case in cases],
 )
 def test_what_no_kernel_honours_is_declined(name, problem, options, reason):
     problem = {"requests": ((1, 9),)} | problem

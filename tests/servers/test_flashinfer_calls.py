@@ -5,9 +5,10 @@ import inspect
 import pytest
 import torch
 
-from tests.attention import assert_output, workspace
-from tests.servers.calls import Step, ints, starts
-from tests.substitution import substituting
+from tests.adapters.shared import expecting
+from tests.attention import assert_output, int32, workspace
+from tests.prefill import starts
+from tests.servers.calls import Step
 
 HEADS = {"num_qo_heads": 4, "num_kv_heads": 2}
 DTYPES = dict.fromkeys(("q_data_type", "kv_data_type"), torch.bfloat16)
@@ -32,13 +33,6 @@ def table_of(step):
     return indptr, indices, last[: len(step.requests)]
 
 
-def assert_hits(scenario, step, count=1):
-    with substituting() as tally:
-        result = scenario()
-    assert (tally.hits, tally.declined) == (count, {})
-    assert_output(result, step.expected())
-
-
 def test_vllms_decode(flashinfer):
     step = Step(((1, 40), (1, 3)))
     table = dict(zip(("indptr", "indices", "last_page_len"), table_of(step), strict=True))
@@ -50,29 +44,27 @@ def test_vllms_decode(flashinfer):
     plan = table | VLLM_PLAN | {"head_dim": 64, "pos_encoding_mode": "NONE", "data_type": None}
     plan |= {"rope_scale": None, "rope_theta": None, "non_blocking": True}
 
-    def scenario():
-        full = {"block_tables": None, "seq_lens": ints(step.lengths).cpu(), **newer(wrapper.plan)}
+    with expecting(hits=2):
+        full = {"block_tables": None, "seq_lens": int32(step.lengths).cpu(), **newer(wrapper.plan)}
         wrapper.plan(**plan, **full)
         wrapper.run(step.q, (step.k, step.v), **VLLM_RUN, out=step.out, sinks=None)
         fast = flashinfer.decode.fast_decode_plan
         fast(wrapper, **plan, **newer(fast))
-        return wrapper.run(step.q, (step.k, step.v), **VLLM_RUN, out=step.out, sinks=None)
-
-    assert_hits(scenario, step, 2)
+        out = wrapper.run(step.q, (step.k, step.v), **VLLM_RUN, out=step.out, sinks=None)
+    assert_output(out, step.expected())
 
 
 def test_vllms_prefill(flashinfer):
     step = Step(((1, 40), (7, 7)))
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(), "NHD", backend="fa2")
-    options = {"seq_lens": ints(step.lengths).cpu(), "head_dim_qk": 64, "causal": True}
+    options = {"seq_lens": int32(step.lengths).cpu(), "head_dim_qk": 64, "causal": True}
     known = inspect.signature(wrapper.plan).parameters
     options |= {"o_data_type": step.dtype} if "o_data_type" in known else {}
 
-    def scenario():
+    with expecting(hits=1):
         wrapper.plan(starts(step.queries).cpu(), *table_of(step), **VLLM_PLAN, **options)
-        return wrapper.run(step.q, (step.k, step.v), **VLLM_RUN, out=step.out)
-
-    assert_hits(scenario, step)
+        out = wrapper.run(step.q, (step.k, step.v), **VLLM_RUN, out=step.out)
+    assert_output(out, step.expected())
 
 
 @pytest.mark.parametrize("tensor_cores", [False, True])
@@ -84,11 +76,10 @@ def test_sglangs_decode(flashinfer, tensor_cores):
     options = dict.fromkeys(("data_type", "q_data_type"), step.dtype)
     options |= {"non_blocking": True, "fixed_split_size": None, "disable_split_kv": False}
 
-    def scenario():
+    with expecting(hits=1):
         wrapper.begin_forward(*table_of(step), 4, 2, 64, 1, **options)
-        return wrapper.forward(step.q.contiguous(), (step.k[:, 0], step.v[:, 0]), **SGLANG_RUN)
-
-    assert_hits(scenario, step)
+        out = wrapper.forward(step.q.contiguous(), (step.k[:, 0], step.v[:, 0]), **SGLANG_RUN)
+    assert_output(out, step.expected())
 
 
 def test_sglangs_prefill(flashinfer):
@@ -98,9 +89,8 @@ def test_sglangs_prefill(flashinfer):
     options = dict.fromkeys((*unset, "max_item_len_ptr")) | DTYPES
     options |= {"non_blocking": True, "token_pos_in_items_len": 0}
 
-    def scenario():
+    with expecting(hits=1):
         wrapper.begin_forward(starts(step.queries), *table_of(step), 4, 2, 64, 1, **options)
         cache = step.k[:, 0], step.v[:, 0]
-        return wrapper.forward(step.q, cache, causal=True, window_left=-1, **SGLANG_RUN)
-
-    assert_hits(scenario, step)
+        out = wrapper.forward(step.q, cache, causal=True, window_left=-1, **SGLANG_RUN)
+    assert_output(out, step.expected())

@@ -3,20 +3,11 @@
 import pytest
 import torch
 
+from tests.adapters.shared import expecting
 from tests.attention import assert_output
 from tests.servers.calls import function
-from tests.substitution import assert_declined, normal, substituting
-
-
-def served(scenario):
-    with substituting() as tally:
-        result = scenario()
-    assert (tally.hits, tally.declined) == (1, {})
-    return result
-
-
-def exact_norm(x, weight):
-    return x.double() / (x.double().square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+from tests.servers.stand_ins.server_maths import norm
+from tests.substitution import assert_declined, normal
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -31,13 +22,15 @@ def exact_norm(x, weight):
 def test_a_product(name, shape, call, biased):
     x, weight, bias = normal(*shape, 64), normal(32, 64), normal(32) if biased else None
     exact = x.double() @ weight.double().T + (bias if biased else 0)
-    assert_output(served(lambda: call(function(name), x, weight, bias)), exact)
+    with expecting(hits=1):
+        assert_output(call(function(name), x, weight, bias), exact)
 
 
 @pytest.mark.parametrize("name", ["aiter_rms_norm", "aiter_rmsnorm2d"])
 def test_a_norm(name):
     x, weight = normal(3, 128, scale=0.003), normal(128)
-    assert_output(served(lambda: function(name)(x, weight, 1e-5)), exact_norm(x, weight))
+    with expecting(hits=1):
+        assert_output(function(name)(x, weight, 1e-5), norm(x, weight, 1e-5))
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -46,8 +39,9 @@ def test_a_norm_after_adding(in_place):
     before, total = (x.clone(), residual.clone()), x.double() + residual
     out, summed = (x, residual) if in_place else (normal(3, 128), normal(3, 128))
     add = function("aiter_rmsnorm2d_with_add")
-    assert served(lambda: add(out, x, residual, summed, weight, 1e-5, gemma_norm=False)) is None
-    assert_output(out, exact_norm(total, weight))
+    with expecting(hits=1):
+        assert add(out, x, residual, summed, weight, 1e-5, gemma_norm=False) is None
+    assert_output(out, norm(total, weight, 1e-5))
     assert summed.equal(total.bfloat16())
     assert in_place or (x.equal(before[0]) and residual.equal(before[1]))
 
@@ -89,4 +83,5 @@ def test_a_call_is_reached_inside_a_servers_custom_op_in_a_compiled_graph():
     model = torch.compile(lambda x, w: linear(-x, w), backend="aot_eager", fullgraph=True)
     x, weight = normal(2, 64), normal(32, 64)
     function("vllm_wvsplitk")
-    assert_output(served(lambda: model(x, weight)), -x.double() @ weight.double().T)
+    with expecting(hits=1):
+        assert_output(model(x, weight), -x.double() @ weight.double().T)

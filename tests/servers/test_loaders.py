@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.conftest import STAND_INS
-from tests.servers.conftest import is_real
+from tests.servers.conftest import needs
 
 WORKER = """
     import pkgutil, sys
@@ -27,12 +27,7 @@ SERVERS = {
 }
 
 
-def if_installed(name):
-    absent = pytest.mark.skipif(not is_real(name), reason=f"{name} is not installed")
-    return pytest.param(name, marks=absent)
-
-
-@pytest.mark.parametrize("server", [*map(if_installed, SERVERS)])
+@pytest.mark.parametrize("server", [pytest.param(name, marks=needs(name)) for name in SERVERS])
 @pytest.mark.parametrize(
     ("toggle", "listed", "loaded"),
     [

@@ -9,10 +9,11 @@ from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.ops.mla import MlaDecode
 from fib_apply.ops.mla_fp8 import Fp8MlaDecode
 from fib_apply.ops.sizes import Case
-from tests.attention import assert_output
-from tests.servers.calls import UNWRITTEN, function, ints, starts
+from tests.adapters.shared import expecting, reference_as_solution
+from tests.attention import assert_output, int32
+from tests.prefill import starts
+from tests.servers.calls import UNWRITTEN, function
 from tests.servers.stand_ins.server_maths import attend
-from tests.servers.test_attention import reference_as_solution
 from tests.substitution import DEVICE, assert_declined, normal, shipped, substituting
 
 DECODE, PREFILL = ((1, 150), (1, 1), (1, 9)), ((3, 70), (0, 0), (5, 5))
@@ -24,10 +25,10 @@ def call(requests, padding=0, fp8=None, **options):
     q, cache = normal(sum(queries) + padding, 16, 576), normal(sum(lengths), 1, 1, 576)
     out = q.new_full((len(q), 16, 512), UNWRITTEN)
     indices = torch.randperm(len(cache), device=DEVICE).int()
-    table = (starts(queries), starts((*lengths, 0)), indices, ints([1] * 8), max(queries))
+    table = (starts(queries), starts((*lengths, 0)), indices, int32([1] * 8), max(queries))
     name = name if max(queries) == 1 or options else "aiter_mla_prefill"
     if fp8:
-        cache, options["kv_scale"] = cache.to(fp8), ints([1]) / 4
+        cache, options["kv_scale"] = cache.to(fp8), int32([1]) / 4
     function(name)(q, cache, out, *table, sm_scale=0.1, **options)
     cache = cache.double() / 4 if fp8 else cache
     pairs = zip(q.split([*queries, padding]), cache[indices, 0].split(lengths), strict=False)
@@ -36,30 +37,23 @@ def call(requests, padding=0, fp8=None, **options):
 
 
 @pytest.mark.parametrize("choose", [shipped(), reference_as_solution], ids=["shipped", "dataset"])
-@pytest.mark.parametrize("requests", [DECODE, PREFILL], ids=["decode", "prefill"])
-def test_a_solution_serves(requests, choose):
-    with substituting(choose) as tally:
-        assert_output(*call(requests))
-    assert (tally.hits, tally.declined) == (1, {})
-
-
-@pytest.mark.parametrize("choose", [shipped(), reference_as_solution], ids=["shipped", "dataset"])
-def test_decode_reads_a_cache_in_fp8(choose):
-    with substituting(choose) as tally:
-        assert_output(*call(DECODE[1:], fp8=torch.float8_e4m3fn))
-    assert (tally.hits, tally.declined) == (1, {})
+@pytest.mark.parametrize(
+    ("requests", "fp8"), [(DECODE, None), (PREFILL, None), (DECODE[1:], torch.float8_e4m3fn)]
+)
+def test_a_solution_serves(requests, fp8, choose):
+    with expecting(hits=1, choose=choose):
+        assert_output(*call(requests, fp8=fp8))
 
 
 def test_the_rows_that_pad_a_graphs_batch_are_left_alone():
-    with substituting() as tally:
+    with expecting(hits=1):
         assert_output(*call(((1, 20), (1, 3), (0, 0)), padding=1))
-    assert tally.hits == 1
 
 
 def test_the_live_check_ignores_the_scratch_memory_that_aiter_returns(caplog):
     with substituting(checked=True) as tally:
         for _ in range(3):
-            assert_output(*call(DECODE, q_scale=ints([2]).float()))
+            assert_output(*call(DECODE, q_scale=int32([2]).float()))
     assert (tally.hits == 3 or DEVICE == "cuda") and "differ" not in caplog.text
 
 

@@ -20,17 +20,13 @@ from fib_apply.ops.scaled_gemm import BLOCK, ScaledGemm
 from fib_apply.ops.sizes import Case
 from tests.benchmarks.fused_experts import aligned
 from tests.conftest import CHECKOUT
-from tests.servers.conftest import is_real
+from tests.servers.conftest import needs
 from tests.servers.test_sglang import aiter_backend  # noqa: F401
 from tests.substitution import shipped
 from tests.tracing.calls import on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
 each_kind = pytest.mark.parametrize("kind", ["", fp8.E4M3FN])
-
-
-def needs(host):
-    return pytest.mark.skipif(not is_real(host), reason=f"{host} is not installed")
 
 
 def check(name, op):

@@ -11,12 +11,13 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
+from tests.adapters.shared import expecting
 from tests.attention import assert_output
-from tests.servers.conftest import is_real
+from tests.servers.conftest import needs
 from tests.servers.stand_ins.server_maths import attend
-from tests.substitution import DEVICE, normal, substituting
+from tests.substitution import DEVICE, normal
 
-pytestmark = pytest.mark.skipif(not is_real("sglang"), reason="SGLang is not installed")
+pytestmark = needs("sglang")
 
 # Each request is its queries and its keys, of which those before the queries are cached.
 DECODE, EXTEND = ((1, 150), (1, 1), (1, 9)), ((20, 70), (1, 9), (5, 5))
@@ -160,7 +161,7 @@ def assert_served(backend, layer, requests, graph=False, save_kv_cache=True):
     forward = backend.forward_decode if max(queries) == 1 else backend.forward_extend
     if graph:
         backend.init_cuda_graph_state(MOST_REQUESTS, MOST_REQUESTS)
-    with substituting(checked=True) as tally:
+    with expecting(hits=3, checked=True):
         for step in range(3):
             batch, slots = schedule(backend, requests)
             q = normal(sum(queries), layer.tp_q_head_num, layer.qk_head_dim)
@@ -181,7 +182,6 @@ def assert_served(backend, layer, requests, graph=False, save_kv_cache=True):
             parts = zip(q.split(queries), k, v, strict=True)
             expected = torch.cat([attend(*x, SCALE, cap=layer.logit_cap) for x in parts])
             assert_output(out.view(expected.shape), expected)
-    assert (tally.hits, tally.declined) == (3, {})
 
 
 @pytest.mark.parametrize(("page", "cap"), [(1, 0.0), (1, 2.0), (16, 0.0)])

@@ -10,13 +10,15 @@ import pytest
 import torch
 
 from fib_apply.adapters.base import adapters
-from tests.attention import assert_output
+from tests.adapters.shared import expecting
+from tests.attention import assert_output, int32
 from tests.conftest import STAND_INS
-from tests.servers.calls import Step, function, ints, starts
-from tests.servers.conftest import is_real
+from tests.prefill import starts
+from tests.servers.calls import Step, function
+from tests.servers.conftest import needs
 from tests.substitution import DEVICE, normal, substituting
 
-pytestmark = pytest.mark.skipif(not is_real("vllm"), reason="vLLM is not installed")
+pytestmark = needs("vllm")
 
 
 @pytest.mark.parametrize("name", [name for name in adapters() if name.startswith("vllm_")])
@@ -70,9 +72,9 @@ def test_a_back_ends_call_passes_the_live_check(config, backend, cache_of, reque
     step = Step(requests, left=(window or 0) - 1)
     spec = AttentionSpec(block_size=16, num_kv_heads=2, head_size=64, dtype=step.dtype)
     common = CommonAttentionMetadata(
-        *(starts(step.queries), starts(step.queries).cpu(), ints(step.lengths), len(requests)),
+        *(starts(step.queries), starts(step.queries).cpu(), int32(step.lengths), len(requests)),
         *(len(step.q), max(step.queries), max(step.lengths), step.table),
-        slot_mapping=ints(range(len(step.q))).long(),
+        slot_mapping=int32(range(len(step.q))).long(),
     )
     builder = backend.get_builder_cls()(spec, [], config, torch.device(DEVICE))
     attention = backend.get_impl_cls()(4, 64, 0.1, 2, None, window, "auto")
@@ -93,7 +95,6 @@ def test_its_linear_layer_reaches_the_products(monkeypatch, rows):
 
     monkeypatch.setattr(utils, "num_compute_units", lambda: 256)
     x, weight = normal(rows, 1024), normal(32, 1024)
-    with substituting() as tally:
+    with expecting(hits=1):
         result = utils.rocm_unquantized_gemm_impl(x, weight)
-    assert (tally.hits, tally.declined) == (1, {})
     assert_output(result, x.double() @ weight.double().T)

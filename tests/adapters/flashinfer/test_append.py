@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fib_apply.dispatch import active
-from tests.adapters.shared import indices
-from tests.substitution import assert_declined, normal, substituting
+from tests.adapters.shared import expecting, indices
+from tests.substitution import assert_declined, normal
 
 REQUESTS, POSITIONS = [0, 0, 2, 1], [3, 4, 0, 1]
 LENGTHS = [5, 2, 1]
@@ -65,7 +65,7 @@ def test_writes_its_slots_and_no_others(
 def test_growing_tables_and_other_caches_share_one_key(flashinfer):
     new, places = normal(4, 2, 2, 64), (indices(REQUESTS), indices(POSITIONS))
     site = next(each for each in active.sites if each.adapter.name.startswith("append"))
-    with substituting() as tally:
+    with expecting(hits=6):
         for step in range(6):
             cache, (page_table, pages) = normal(10 + step % 2, 2, 4, 2, 64), table(4, spare=step)
             expected = appended(cache, new, pages)
@@ -73,7 +73,6 @@ def test_growing_tables_and_other_caches_share_one_key(flashinfer):
             assert cache.equal(expected)
         (route,) = site.routes.values()
         assert len(route.variants) == 2  # one for each cache, and none for a table
-    assert tally.hits == 6
 
 
 def append(flashinfer, **changed):
@@ -116,9 +115,8 @@ def test_declined(flashinfer, reason):
 
 @pytest.mark.parametrize("reason", BAD_TABLES)
 def test_a_bad_table_is_noticed_after_good_ones(flashinfer, reason):
-    with substituting() as tally:
+    with expecting(hits=2, declined={reason: 1}):
         append(flashinfer)
         with contextlib.suppress(Exception):  # flashinfer's own
             append(flashinfer, **BAD_TABLES[reason])
         append(flashinfer)
-    assert (tally.hits, tally.declined) == (2, {reason: 1})

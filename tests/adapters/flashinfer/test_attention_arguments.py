@@ -11,6 +11,7 @@ from fib_apply import ops
 from fib_apply.ops.naming import op_named
 from tests import attention, latent
 from tests.adapters.flashinfer.test_block_sparse import Sparse
+from tests.adapters.shared import expecting
 from tests.prefill import Batch
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -138,7 +139,6 @@ def test_neither_a_name_nor_older_evidence_leads_to_such_a_cap():
 @pytest.mark.parametrize("cap", [2.0**-10, 1024.0])
 def test_the_extreme_soft_caps_are_as_accurate_as_none(flashinfer, cap):
     q, k, v = (normal(*shape, 128, dtype=torch.float16) for shape in [(4,), (50, 1), (50, 1)])
-    with substituting() as tally:
+    with expecting(hits=1):
         got = flashinfer.single_decode_with_kv_cache(q, k, v, logits_soft_cap=cap)
-    assert tally.hits == 1
     attention.assert_output(got, attention.attend(q, k, v, cap=cap)[0])

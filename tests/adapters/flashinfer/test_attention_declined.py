@@ -6,12 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.adapters.shared import UNPLANNED, expecting
 from tests.attention import Problem, assert_output, int32
 from tests.prefill import Batch
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
 pytestmark = pytest.mark.usefixtures("flashinfer")
-UNPLANNED = "the wrapper was not planned while fib_apply was on"
 
 
 # Each plans the same three requests, and returns the wrapper and the tensors of a run.
@@ -183,24 +183,22 @@ def test_a_tensor_that_is_shorter_than_in_the_call_before(name):
     batch = Batch("ragged", kv_heads=1)
     tensors = dict(zip("qkv", (batch.q, *batch.cache), strict=True))
     tensors |= {"out": normal(15, 4, 128), "lse": normal(15, 4, dtype=torch.float32)}
-    with substituting() as tally:
+    with expecting(hits=1, declined={f"{name} has an unexpected shape": 1}):
         wrapper = batch.planned()
         wrapper.run_return_lse(**tensors)
         # flashinfer is kept out of it: it checks only some of these, and would overrun the rest.
         wrapper._cached_module = mock.Mock()
         with contextlib.suppress(ValueError):
             wrapper.run_return_lse(**tensors | {name: tensors[name][:-1]})
-    assert (tally.hits, tally.declined) == (1, {f"{name} has an unexpected shape": 1})
 
 
 def test_a_batch_invariant_wrapper():
     problem = Problem()
-    with substituting() as tally:
+    with expecting(hits=0, declined={"the wrapper is batch-invariant": 1}):
         wrapper = problem.planned()
         # Only recent releases have one, and its kernels take minutes to compile.
         wrapper._batch_invariant = mock.MagicMock()
         problem.planned(wrapper).run(problem.q, problem.cache)
-    assert (tally.hits, tally.declined) == (0, {"the wrapper is batch-invariant": 1})
 
 
 def test_a_wrapper_that_was_never_planned():
@@ -221,8 +219,7 @@ def test_a_plan_made_while_switched_off_is_not_guessed_at():
 def test_a_usual_plan_ends_a_refusal():
     problem = Problem()
     wrapper = problem.wrapper(use_tensor_cores=True)
-    with substituting() as tally:
+    with expecting(hits=1, declined={"fixed_split_size was given": 1}):
         for options in ({"fixed_split_size": 64}, {}):
             output = problem.planned(wrapper, **options).run(problem.q, problem.cache)
             assert_output(output, problem.exact()[0])
-    assert (tally.hits, tally.declined) == (1, {"fixed_split_size was given": 1})

@@ -8,6 +8,7 @@ import torch
 
 from fib_apply.adapters.flashinfer import decode_plan, plans
 from tests import attention
+from tests.adapters.shared import UNPLANNED, expecting
 from tests.attention import assert_output, int32
 from tests.substitution import DEVICE, normal, substituting
 
@@ -192,7 +193,7 @@ def test_a_plan_that_is_read_late_keeps_its_options(all_hit, fast_plan, then):
 
 def test_the_plans_of_a_wrapper_that_never_runs_go_unheeded_until_it_does(flashinfer, monkeypatch):
     monkeypatch.setattr(plans, "MOST_UNREAD", 2)
-    with substituting() as tally:
+    with expecting(hits=2, declined={plans.ONLY_REPLAYED: 1}):
         problem = Problem((50, 9, 30))
         wrapper = problem.planned(problem.planned(replayed(problem)))
         last = wrapper._fib_apply_plan
@@ -201,16 +202,14 @@ def test_the_plans_of_a_wrapper_that_never_runs_go_unheeded_until_it_does(flashi
         assert wrapper._fib_apply_plan is last
         assert_output(wrapper.run(problem.q, problem.cache), problem.exact(window=9)[0])
         assert_output(problem.planned(wrapper).run(problem.q, problem.cache), problem.exact()[0])
-    assert (tally.hits, tally.declined) == (2, {plans.ONLY_REPLAYED: 1})
 
 
 def test_a_plan_that_is_read_late_is_judged_by_the_lengths_that_it_was_given(flashinfer):
-    with substituting() as tally:
+    with expecting(hits=1, declined={"seq_lens differs from the page table": 1}):
         wrapper = replayed(problem := Problem((50, 9, 30)))
         problem.planned(wrapper, seq_lens=(lengths := int32((50, 9, 29), "cpu")))
         lengths[2] = 30
         wrapper.run(problem.q, problem.cache)
-    assert (tally.hits, tally.declined) == (1, {"seq_lens differs from the page table": 1})
 
 
 def test_an_unread_plan_is_void_after_one_made_while_apply_was_off(flashinfer):
@@ -219,7 +218,7 @@ def test_an_unread_plan_is_void_after_one_made_while_apply_was_off(flashinfer):
     problem.planned(wrapper, window_left=9)
     with substituting() as tally:
         assert_output(wrapper.run(problem.q, problem.cache), problem.exact(window=9)[0])
-    assert tally.declined == {"the wrapper was not planned while fib_apply was on": 1}
+    assert tally.declined == {UNPLANNED: 1}
 
 
 @both_back_ends
@@ -231,9 +230,8 @@ def test_an_empty_request_gets_what_flashinfer_gives_it(flashinfer, tensor_cores
         return wrapper.run_return_lse(problem.q, problem.cache)
 
     stock, stock_lse = decode()
-    with substituting() as tally:
+    with expecting(hits=1):
         output, lse = decode()
-    assert tally.hits == 1
     assert_output(output, problem.exact()[0])
     assert output[1].equal(stock[1])
     # Where -50000 stands for minus infinity, flashinfer adds the log of a small count to it.

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fib_apply.bench.harness import timing
+from tests.adapters.shared import expecting
 from tests.latent import CKV, KPE, Problem, drawn
 from tests.substitution import DEVICE, shipped, substituting
 
@@ -64,9 +65,8 @@ def test_what_lies_past_a_request_is_never_read(flashinfer):
     problem = Problem((17,), page_size=16)
     for part in problem.operands[2:]:
         part[problem.table[2][-1], 1:] = torch.nan
-    with substituting() as tally:
+    with expecting(hits=1):
         problem.assert_solved(problem.planned().run(*problem.operands))
-    assert tally.hits == 1
 
 
 @pytest.mark.parametrize("cache_form", ["packed", "split"])
@@ -119,6 +119,5 @@ def test_a_cache_in_fp8_is_scaled(flashinfer, monkeypatch, queries, kpe_scale):
         return wrapper.run(*problem.operands[:2], *cache, return_lse=True, **scales)
 
     problem.assert_solved(*run())
-    with substituting() as tally:
+    with expecting(hits=1):
         problem.assert_solved(*run())
-    assert (tally.hits, tally.declined) == (1, {})

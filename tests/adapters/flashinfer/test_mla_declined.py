@@ -5,7 +5,8 @@ import functools
 import pytest
 import torch
 
-from tests.adapters.flashinfer.test_replanning import UNPLANNED, replan_mla
+from tests.adapters.flashinfer.test_replanning import replan_mla
+from tests.adapters.shared import UNPLANNED
 from tests.latent import Problem
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 

@@ -5,7 +5,8 @@ import inspect
 import pytest
 import torch
 
-from tests.substitution import DEVICE, assert_declined, normal, substituting
+from tests.adapters.shared import expecting
+from tests.substitution import DEVICE, assert_declined, normal
 
 WIDTH = 256
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -95,10 +96,9 @@ def test_fused_add_writes_both_in_place(flashinfer, one_call, dtype, prefix, bia
 def test_one_shape_with_changing_strides(flashinfer):
     weight, wide = normal(WIDTH), normal(3, 4 * WIDTH)
     inputs = [wide[:, :WIDTH], normal(3, WIDTH), wide.view(6, -1)[:3, :WIDTH], wide[:, -WIDTH:]]
-    with substituting() as tally:
+    with expecting(hits=8):
         for x in inputs * 2:
             assert_rounded_once(flashinfer.rmsnorm(x, weight), exact(x, weight))
-    assert tally.hits == 8
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="the ROCm port takes matrices only")

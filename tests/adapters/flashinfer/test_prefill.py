@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fib_apply.kernels.launch import launcher
+from tests.adapters.shared import expecting
 from tests.attention import assert_output, int32
 from tests.prefill import FORMS, Batch, assert_attention
 from tests.substitution import DEVICE, normal, substituting
@@ -104,12 +105,11 @@ def test_few_queries_over_a_long_prefix(one_call, form):
 def test_each_plan_replaces_the_last(flashinfer, form, graph):
     batch = Batch(form, ((9, 60), (1, 1), (5, 5)), kv_heads=1)
     wrapper = batch.wrapper(graph)
-    with substituting() as tally:
+    with expecting(hits=2):
         for requests in [batch.requests, ((1, 1), (0, 7), (14, 50))]:
             batch.resize(requests)
             got = batch.planned(wrapper).run_return_lse(batch.q, *batch.cache)
             assert_attention(got, batch.exact())
-    assert tally.hits == 2
 
 
 def test_a_ragged_wrapper_keeps_its_mask_through_a_plan_without_one(one_call):
@@ -142,9 +142,8 @@ def test_calls_of_about_one_size_share_a_binding(flashinfer, monkeypatch, form, 
 def test_rows_that_a_replay_would_not_reach_are_zero(flashinfer):
     batch = Batch(kv_heads=1)
     wrapper = batch.wrapper(graph=True)
-    with substituting() as tally:
+    with expecting(hits=1):
         batch.planned(wrapper)
         wrapper._qo_indptr_buf[-1] -= 2  # as a later plan would, under a captured call
         output = wrapper.run(batch.q, *batch.cache)
-    assert tally.hits == 1
     assert output[:-2].ne(0).any(-1).all() and not output[-2:].any()

@@ -9,6 +9,7 @@ from fib_apply import hardware
 from fib_apply.adapters.flashinfer.schedules import CHANGED, IN_A_GRAPH
 from tests import attention, latent
 from tests.adapters.flashinfer.test_block_sparse import Sparse
+from tests.adapters.shared import UNPLANNED, expecting
 from tests.attention import assert_output
 from tests.prefill import Batch, assert_attention
 from tests.substitution import DEVICE, substituting
@@ -17,7 +18,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning"),
     pytest.mark.usefixtures("flashinfer"),
 ]
-UNPLANNED = "the wrapper was not planned while fib_apply was on"
 
 
 def replan_mla(wrapper, problem, lengths):
@@ -39,7 +39,7 @@ def paged_fa3(flashinfer):
 
 @pytest.mark.parametrize("inference", [False, True])
 def test_mla_replanned_by_the_compiled_module(inference):
-    with substituting() as tally, torch.inference_mode(inference):
+    with expecting(hits=2, declined={CHANGED: 1}), torch.inference_mode(inference):
         problem = latent.Problem((9, 30))
         wrapper = problem.planned()
         problem.assert_solved(wrapper.run(*problem.operands))
@@ -47,7 +47,6 @@ def test_mla_replanned_by_the_compiled_module(inference):
         problem.assert_solved(wrapper.run(*problem.operands))
         problem.change((20, 4))
         problem.assert_solved(problem.planned(wrapper).run(*problem.operands))
-    assert (tally.hits, tally.declined) == (2, {CHANGED: 1})
 
 
 @pytest.mark.parametrize("kept", [False, True], ids=["by torch", "through a view that is kept"])
@@ -141,12 +140,11 @@ def test_graph_mode_wrappers_stay_flashinfers_where_it_reads_a_schedule():
 
 def test_so_does_a_plain_wrapper_under_capture(monkeypatch):
     problem = latent.Problem((9, 30))
-    with substituting() as tally:
+    with expecting(hits=1, declined={IN_A_GRAPH: 1}):
         wrapper = problem.planned()
         wrapper.run(*problem.operands)
         monkeypatch.setattr(hardware, "capturing", lambda device: True)  # a stand-in for capture
         problem.assert_solved(wrapper.run(*problem.operands))
-    assert (tally.hits, tally.declined) == (1, {IN_A_GRAPH: 1})
 
 
 def test_what_a_graph_may_point_at_lives_as_long_as_the_wrapper():

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.adapters.shared import indices
+from tests.adapters.shared import expecting, indices
 from tests.ops import exact
-from tests.substitution import DEVICE, assert_declined, normal, substituting
+from tests.substitution import DEVICE, assert_declined, normal
 
 CACHED = "apply_rope_with_cos_sin_cache"
 PLAIN = {"rope_scale": 1, "rope_theta": 1e4}
@@ -119,10 +119,9 @@ def test_tokens_outside_every_request_are_left_alone(flashinfer, one_call):
 def test_the_same_tokens_in_another_number_of_requests(flashinfer):
     q, k = normal(3, 2, 64), normal(3, 1, 64)
     batches = [([0, 3], [4]), ([0, 1, 2, 3], [4, 5, 6]), ([0, 0, 2, 3], [0, 4, 6])]
-    with substituting() as tally:
+    with expecting(hits=4):
         results = [flashinfer.apply_rope(q, k, *map(indices, batch)) for batch in batches]
         expected = flashinfer.apply_rope_pos_ids(q, k, indices([4, 5, 6]))
-    assert tally.hits == 4
     torch.testing.assert_close(results, [expected] * 3, rtol=0, atol=0)
 
 

@@ -8,7 +8,7 @@ import torch
 from fib_apply.adapters.flashinfer.host_generator import HostGenerator
 from fib_apply.candidates.candidate import Choice
 from fib_apply.errors import DrawFailed
-from tests.adapters.shared import always
+from tests.adapters.shared import always, expecting
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
 ROWS, VOCABULARY = 3, 300
@@ -48,9 +48,8 @@ def test_a_filter_gives_stocks_result(flashinfer, name, arguments):
         pytest.skip("this release refuses CPU tensors")
     function, given = getattr(flashinfer.sampling, name), arguments()
     expected = function(*given)
-    with substituting() as tally:
+    with expecting(hits=1):
         got = function(*given)
-    assert tally.hits == 1
     torch.testing.assert_close(got, expected, rtol=max(1e-5, torch.finfo(got.dtype).eps), atol=0)
 
 
@@ -75,9 +74,8 @@ GREEDY = [
 def test_a_draw_is_stocks_and_advances_the_generator_alike(flashinfer, name, arguments, keywords):
     x, ours, theirs = logits(), seeded(), seeded()
     expected = getattr(flashinfer, name)(*arguments(x), generator=theirs, **keywords)
-    with substituting() as tally:
+    with expecting(hits=1):
         got = getattr(flashinfer, name)(*arguments(x), generator=ours, **keywords)
-    assert tally.hits == 1
     torch.testing.assert_close(got, expected)
     assert got.tolist() == x.argmax(-1).tolist()
     assert ours.get_state().equal(theirs.get_state())
@@ -86,11 +84,10 @@ def test_a_draw_is_stocks_and_advances_the_generator_alike(flashinfer, name, arg
 
 def test_a_seed_decides_the_tokens_and_each_call_takes_its_own_threshold(flashinfer):
     x, draw, generator = (logits() / 9).softmax(-1), flashinfer.min_p_sampling_from_probs, seeded()
-    with substituting() as tally:
+    with expecting(hits=5):
         first, second = (draw(x, 0.01, generator=generator) for _ in range(2))
         again, other = (draw(x, 0.01, generator=seeded(seed)) for seed in (7, 2**64 - 1))
         greedy = draw(x, 1.0, generator=seeded())
-    assert tally.hits == 5
     assert first.equal(again) and not first.equal(second) and not first.equal(other)
     assert greedy.tolist() == x.argmax(-1).tolist()
 
@@ -98,10 +95,9 @@ def test_a_seed_decides_the_tokens_and_each_call_takes_its_own_threshold(flashin
 def test_no_number_of_batch_sizes_sends_a_draw_back_to_stock(flashinfer, monkeypatch):
     monkeypatch.setenv("FIB_APPLY_SAMPLING", "1")
     monkeypatch.setattr("fib_apply.admission.WINDOW", 2)
-    with substituting() as tally:
+    with expecting(hits=ROWS):
         for rows in range(1, ROWS + 1):
             flashinfer.sampling_from_probs(probs()[:rows])
-    assert (tally.hits, tally.declined) == (ROWS, {})
 
 
 def test_the_default_generator_is_the_one_that_stock_uses(flashinfer):
@@ -111,9 +107,8 @@ def test_the_default_generator_is_the_one_that_stock_uses(flashinfer):
         return torch.rand(4, device=DEVICE)
 
     expected = next_numbers()
-    with substituting() as tally:
+    with expecting(hits=1):
         assert next_numbers().equal(expected)
-    assert tally.hits == 1
 
 
 def test_flashinfer_advances_a_host_generator_as_it_would_a_gpus(flashinfer, monkeypatch):

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from fib_apply.adapters.flashinfer.sampling_base import release
+from tests.adapters.shared import expecting
 from tests.kernels.sampling_problems import BOTH, BOTH_LOGITS, MIN_P, TOP_K, TOP_P
-from tests.substitution import DEVICE, shipped, substituting
+from tests.substitution import DEVICE, shipped
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -27,9 +28,8 @@ def rows(*descriptions, size=SIZE):
 
 def assert_all_give(expected, function, x, *thresholds, **keywords):
     ops = []
-    with substituting(lambda call: ops.append(call.op) or shipped()(call)) as tally:
+    with expecting(hits=1, choose=lambda call: ops.append(call.op) or shipped()(call)):
         results = {"ours": function(x, *thresholds, **keywords)}
-    assert tally.hits == 1
     (op,) = ops
     inputs = {op.source: x, **dict(zip(op.thresholds, thresholds, strict=True))}
     results["reference"] = op.reference(inputs | ({"seed": 1, "offset": 0} if op.draws else {}))[0]

@@ -10,7 +10,7 @@ from fib_apply.data import TraceSet
 from fib_apply.dispatch.binding import binder
 from fib_apply.ops.single_decode import SingleDecode
 from fib_apply.ops.sizes import Case
-from tests.adapters.shared import always
+from tests.adapters.shared import always, expecting
 from tests.attention import assert_output, attend
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -76,10 +76,9 @@ def test_a_traced_definitions_reference_serves_an_e4m3fnuz_cache(flashinfer, dat
     definition, (trace,) = dataset.definitions[name], dataset.workloads[name]
     assert (definition.inputs["k"].dtype, trace.workload.axes) == ("int8", {"kv_len": 40})
 
-    with substituting(always(definition.reference, name)) as tally:
+    with expecting(hits=1, choose=always(definition.reference, name)):
         output, lse = flashinfer.single_decode_with_kv_cache(q, k, v, **options)
     exact, exact_lse = attend(q, k, v, 0.5 * 128**-0.5, alibi=True, v_scale=2)
-    assert tally.hits == 1
     assert_output(output, exact)
     torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-5)
 
@@ -87,13 +86,12 @@ def test_a_traced_definitions_reference_serves_an_e4m3fnuz_cache(flashinfer, dat
 @pytest.mark.skipif(DEVICE == "cpu", reason="graphs need a GPU")
 def test_a_length_first_seen_under_capture_is_served(flashinfer):
     (q, k, v), graph = request(5000), torch.cuda.CUDAGraph()
-    with substituting() as tally:
+    with expecting(hits=2):
         flashinfer.single_decode_with_kv_cache(q, k[:4000], v[:4000])
         with torch.cuda.graph(graph):
             output = flashinfer.single_decode_with_kv_cache(q, k, v)
     q.normal_()
     graph.replay()
-    assert tally.hits == 2
     assert_output(output, attend(q, k, v)[0])
 
 

@@ -8,9 +8,10 @@ import torch
 from fib_apply.adapters.base import Form
 from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.ops.sinks import SinkDecode, SinkPagedPrefill
+from tests.adapters.shared import expecting, reference_as_solution
 from tests.attention import assert_output, workspace
-from tests.servers.calls import Step, starts
-from tests.servers.test_attention import reference_as_solution
+from tests.prefill import starts
+from tests.servers.calls import Step
 from tests.substitution import assert_declined, substituting
 
 DECODES, PROMPTS = ((1, 150), (1, 1)), ((9, 40), (1, 20))
@@ -39,14 +40,13 @@ def planned(core, step, **plan):
 
 
 @each_wrapper
-@pytest.mark.parametrize("chooser", [(), (reference_as_solution,)], ids=["kernel", "solution"])
-def test_a_run_is_served_with_its_scales(core, requests, chooser):
+@pytest.mark.parametrize("choose", [None, reference_as_solution], ids=["kernel", "solution"])
+def test_a_run_is_served_with_its_scales(core, requests, choose):
     step = Step(requests, left=15, sink_dtype=torch.float32)
     options = {"k_scale": 0.5, "v_scale": 2.0}
     assert_output(planned(core, step)(step.sinks, 0.2, **options), 2 * step.expected())
-    with substituting(*chooser) as tally:
+    with expecting(hits=1, choose=choose):
         got = planned(core, step)(step.sinks, 0.2, out=step.out, **options)
-    assert (tally.hits, tally.declined) == (1, {})
     assert got is step.out
     assert_output(got, 2 * step.expected())
 

@@ -75,39 +75,31 @@ def test_any_evenly_spaced_rows_give_torchs_shape_and_strides(make):
     assert_product(result, x, weight)
 
 
+DECLINED = [
+    ("the dtype is neither bfloat16 nor float16", lambda x, w: (x.float(), w.float())),
+    ("B has an unexpected dtype", lambda x, w: (x, w.half())),
+    ("the shapes do not make a product", lambda x, w: (x, w[0])),
+    ("the shapes do not make a product", lambda x, w: (x, w[:, 8:])),
+    ("an argument is empty", lambda x, w: (x[:0], w)),
+    ("bias has an unexpected shape", lambda x, w: (x, w, w[0, :1])),
+    ("the last dimension of B is not contiguous", lambda x, w: (x, w.T.contiguous().T)),
+    ("the rows of A are oddly spaced", lambda x, w: (x[:1].expand(3, K), w)),
+    ("a tensor is not aligned to 16 bytes", lambda x, w: (x[:, :8].repeat(1, 9)[:, 1:65], w)),
+    (
+        "the rows of the input are not evenly spaced",
+        lambda x, w: (x.view(2, 2, K).transpose(0, 1), w),
+    ),
+    # Whole numbers, since a GPU's sparse product adds in any order.
+    ("an argument is sparse", lambda x, w: (x.float().round(), w.float().round().to_sparse_csr())),
+]
+
+
 @pytest.mark.filterwarnings("ignore:.*(prototype|beta)")
 @pytest.mark.parametrize("mode", MODES[1:])
-@pytest.mark.parametrize(
-    ("call", "reason"),
-    [
-        (lambda x, w: F.linear(x.float(), w.float()), "the dtype is neither bfloat16 nor float16"),
-        (lambda x, w: F.linear(x, w.half()), "B has an unexpected dtype"),
-        (lambda x, w: F.linear(x, w[0]), "the shapes do not make a product"),
-        (lambda x, w: F.linear(x, w[:, 8:]), "the shapes do not make a product"),
-        (lambda x, w: F.linear(x[:0], w), "an argument is empty"),
-        (lambda x, w: F.linear(x, w, w[0, :1]), "bias has an unexpected shape"),
-        (
-            lambda x, w: F.linear(x, w.T.contiguous().T),
-            "the last dimension of B is not contiguous",
-        ),
-        (lambda x, w: F.linear(x[:1].expand(3, K), w), "the rows of A are oddly spaced"),
-        (
-            lambda x, w: F.linear(x[:, :8].repeat(1, 9)[:, 1:65], w),
-            "a tensor is not aligned to 16 bytes",
-        ),
-        (
-            lambda x, w: F.linear(x.view(2, 2, K).transpose(0, 1), w),
-            "the rows of the input are not evenly spaced",
-        ),
-        (  # whole numbers, since a GPU's sparse product adds in any order
-            lambda x, w: F.linear(x.float().round(), w.float().round().to_sparse_csr()),
-            "an argument is sparse",
-        ),
-    ],
-)
-def test_any_other_call_gets_torchs_own_result_or_error(mode, call, reason):
+@pytest.mark.parametrize(("reason", "change"), DECLINED)
+def test_any_other_call_gets_torchs_own_result_or_error(mode, reason, change):
     with mode():
-        assert_declined(lambda: call(normal(4, K), normal(N, K)), reason)
+        assert_declined(lambda: F.linear(*change(normal(4, K), normal(N, K))), reason)
 
 
 @pytest.mark.filterwarnings("ignore:.*prototype")
