@@ -21,6 +21,7 @@ EXEC = [PYTHON, "-m", "fib_apply", "exec"]
 IS_LOADED = "import sys; print('fib_apply' in sys.modules)"
 WATCH = "from fib_apply import usage; usage.watch()"
 CALL = f"{WATCH}; usage.note_call(); usage.note_call()"
+WATCHING_WORKER = f"multiprocessing.get_context('spawn').Process(target=exec, args=[{WATCH!r}])"
 COMPLAINT = "without one adapted call"
 
 
@@ -167,10 +168,12 @@ def test_works_from_an_uninstalled_checkout(run, tmp_path, bare_python):
         (CALL, 0),
         (f"{WATCH}; usage.ignore()", 0),
         (f"{WATCH}; import os, sys; os.execv(sys.executable, ['python', '-c', {WATCH!r}])", 1),
+        (f"{WATCH}; import os; os.wait() if os.fork() else (usage.note_call(), os._exit(0))", 0),
+        (f"import multiprocessing; {WATCHING_WORKER}.start()", 0),
     ],
-    ids=["idle", "calls", "ignored", "restarts_itself"],
+    ids=["idle", "calls", "ignored", "restarts_itself", "forked_child_calls", "unwatched_parent"],
 )
-def test_report_of_one_process(complaints, program, expected):
+def test_report_of_a_program(complaints, program, expected):
     assert complaints(PYTHON, "-c", program) == expected
 
 
@@ -194,16 +197,6 @@ def test_report_of_a_tree(complaints, tmp_path, calls):
             multiprocessing.get_context("spawn").Process(target=work).start()
         """
     assert complaints(PYTHON, write(tmp_path / "app.py", program)) == (0 if calls else 1)
-
-
-def test_a_call_in_a_forked_child_counts(complaints):
-    program = f"{WATCH}; import os; os.wait() if os.fork() else (usage.note_call(), os._exit(0))"
-    assert complaints(PYTHON, "-c", program) == 0
-
-
-def test_workers_of_an_unwatched_parent_stay_silent(complaints):
-    worker = f"multiprocessing.get_context('spawn').Process(target=exec, args=[{WATCH!r}])"
-    assert complaints(PYTHON, "-c", f"import multiprocessing; {worker}.start()") == 0
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.reliability.processes import FORK, PATIENCE_SECONDS, child, in_child
 from tests.tracing.calls import Decoder, norms, on_the_cpu_back_end
 from tests.tracing.written import calls_by_size, counts, page_table, workloads
 
-pytestmark = on_the_cpu_back_end
+pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("flashinfer")]
 DECODE = "gqa_paged_decode_h4_kv2_d64_ps4"
 PROGRAM = """
 import multiprocessing, sys
@@ -62,7 +62,7 @@ def exit_code_of(function):
         return process.exitcode
 
 
-def test_a_pool_that_terminates_its_workers(flashinfer, dataset_path):
+def test_a_pool_that_terminates_its_workers(dataset_path):
     with fib_apply.enable_tracing(), FORK.Pool(2) as pool:
         pool.map(norm, FORTY)
     assert calls_by_size(dataset_path) == FORTY and not journals(dataset_path)
@@ -77,7 +77,7 @@ def test_a_program_that_only_imports_us_and_has_a_worker(python, dataset_path, t
     assert calls_by_size(dataset_path) == FORTY and not journals(dataset_path)
 
 
-def test_an_executor_whose_worker_dies(flashinfer, dataset_path):
+def test_an_executor_whose_worker_dies(dataset_path):
     with fib_apply.enable_tracing(), ProcessPoolExecutor(2, FORK) as pool:
         list(pool.map(norm, range(1, 31)))
         assert pool.submit(norm_and_vanish, range(31, 41)).exception()
@@ -85,7 +85,7 @@ def test_an_executor_whose_worker_dies(flashinfer, dataset_path):
 
 
 @pytest.mark.parametrize("code", [3, -signal.SIGTERM, -signal.SIGKILL])
-def test_a_process_that_never_got_to_write(flashinfer, dataset_path, code):
+def test_a_process_that_never_got_to_write(dataset_path, code):
     def application():
         fib_apply.enable_tracing()
         for rows in FORTY:
@@ -114,7 +114,7 @@ def test_a_process_that_never_got_to_write(flashinfer, dataset_path, code):
 
 
 @pytest.mark.parametrize("renamed", [False, True])
-def test_a_kill_while_counts_are_stored_counts_each_call_once(flashinfer, dataset_path, renamed):
+def test_a_kill_while_counts_are_stored_counts_each_call_once(dataset_path, renamed):
     def application():
         def die(temporary, path, replace=os.replace):
             if renamed:
@@ -134,7 +134,7 @@ def test_a_kill_while_counts_are_stored_counts_each_call_once(flashinfer, datase
     assert calls_by_size(dataset_path) == {3: 6} and not [*dataset_path.rglob("*.tmp")]
 
 
-def test_the_applications_own_handler_decides_how_it_ends(flashinfer, dataset_path):
+def test_the_applications_own_handler_decides_how_it_ends(dataset_path):
     def application():
         signal.signal(signal.SIGTERM, lambda *_: os._exit(42))
         fib_apply.enable_tracing()
@@ -147,7 +147,7 @@ def test_the_applications_own_handler_decides_how_it_ends(flashinfer, dataset_pa
     assert calls_by_size(dataset_path) == {3: 3}
 
 
-def test_threads_lose_no_count(flashinfer, dataset_path):
+def test_threads_lose_no_count(dataset_path):
     def application():
         sys.setswitchinterval(1e-6)
         before = fib_apply.stats()["misses"]
@@ -159,7 +159,7 @@ def test_threads_lose_no_count(flashinfer, dataset_path):
 
 
 def test_without_room_for_a_journal_tracing_still_works(
-    flashinfer, dataset_path, tmp_path, monkeypatch, caplog
+    dataset_path, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(settings, "journal_places", lambda: [str(tmp_path / "absent")])
     with fib_apply.enable_tracing():
@@ -167,7 +167,7 @@ def test_without_room_for_a_journal_tracing_still_works(
     assert calls_by_size(dataset_path) == {3: 3} and not caplog.messages
 
 
-def test_a_journal_that_nobody_claims_is_removed_after_a_week(flashinfer, dataset_path, tmp_path):
+def test_a_journal_that_nobody_claims_is_removed_after_a_week(dataset_path, tmp_path):
     def application():
         fib_apply.enable_tracing()
         norm_and_vanish([1])
@@ -182,7 +182,7 @@ def test_a_journal_that_nobody_claims_is_removed_after_a_week(flashinfer, datase
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 @pytest.mark.parametrize("obstacle", ["lock", "disk"])
-def test_no_fork_or_call_waits_for_the_dataset(flashinfer, dataset_path, monkeypatch, obstacle):
+def test_no_fork_or_call_waits_for_the_dataset(dataset_path, monkeypatch, obstacle):
     """The obstacle stays until the application has finished, so any wait would be for ever."""
 
     def application():
@@ -210,9 +210,7 @@ def test_no_fork_or_call_waits_for_the_dataset(flashinfer, dataset_path, monkeyp
     assert calls_by_size(dataset_path) == {1: 1, 2: 2}
 
 
-def test_an_exit_leaves_its_calls_for_later_if_the_dataset_is_locked(
-    flashinfer, dataset_path, monkeypatch
-):
+def test_an_exit_leaves_its_calls_for_later_if_the_dataset_is_locked(dataset_path, monkeypatch):
     def application():
         fib_apply.enable_tracing()
         norm(3)
