@@ -14,7 +14,7 @@ from fib_apply.autotune.runtime import AutotuneRuntime
 from fib_apply.autotune.sharing import Claims
 from tests.attention import Problem
 from tests.evidence.measured import KERNEL, Dataset
-from tests.tracing.calls import on_the_cpu_back_end
+from tests.tracing.calls import norms, on_the_cpu_back_end
 
 pytestmark = on_the_cpu_back_end
 CPU = hardware.CPU_INDEX
@@ -60,18 +60,14 @@ def pauses(dataset_path, monkeypatch):
     return found
 
 
-@pytest.fixture
-def norm(flashinfer):
-    def norm(rows, width=128):
-        x = torch.ones(rows, width, dtype=torch.bfloat16)
-        before = fib_apply.stats()["hits"]
-        flashinfer.rmsnorm(x, x[0].clone())
-        return fib_apply.stats()["hits"] > before
-
-    return norm
+def norm(rows, width=128):
+    """Whether the call is substituted."""
+    before = fib_apply.stats()["hits"]
+    norms(rows, width=width)
+    return fib_apply.stats()["hits"] > before
 
 
-def test_one_pause_serves_a_whole_layer_and_the_smaller_batches(start, pauses, norm):
+def test_one_pause_serves_a_whole_layer_and_the_smaller_batches(start, pauses):
     start()
     for _ in range(3):
         assert not pauses
@@ -82,7 +78,7 @@ def test_one_pause_serves_a_whole_layer_and_the_smaller_batches(start, pauses, n
     assert not any(norm(4, 32) for _ in range(4)) and len(pauses) == 1
 
 
-def test_a_call_made_once_waits_for_the_next_eager_one(start, pauses, norm, monkeypatch):
+def test_a_call_made_once_waits_for_the_next_eager_one(start, pauses, monkeypatch):
     start()
     norm(4)
     with monkeypatch.context() as capture:
@@ -92,7 +88,7 @@ def test_a_call_made_once_waits_for_the_next_eager_one(start, pauses, norm, monk
     assert len(pauses) == 1 and norm(2)
 
 
-def test_what_still_waits_is_measured_before_the_first_replay(start, pauses, norm):
+def test_what_still_waits_is_measured_before_the_first_replay(start, pauses):
     start()
     assert not norm(4) and torch.cuda.CUDAGraph().replay() == "replayed"
     assert len(pauses) == 1 and norm(4)
@@ -100,7 +96,7 @@ def test_what_still_waits_is_measured_before_the_first_replay(start, pauses, nor
 
 @pytest.mark.parametrize("ending", ["replay", "time"])
 def test_later_calls_are_measured_as_the_next_start_begins(
-    start, pauses, norm, ending, monkeypatch, dataset_path
+    start, pauses, ending, monkeypatch, dataset_path
 ):
     Dataset(dataset_path).measure(KERNEL, 1, 2, config={"num_warps": 1})
     monkeypatch.setenv("FIB_AUTOTUNE_SECONDS", "0" if ending == "time" else "")
@@ -120,7 +116,7 @@ def test_later_calls_are_measured_as_the_next_start_begins(
     assert len(next(dataset_path.glob("workloads/*/*")).read_text().splitlines()) == 1
 
 
-def test_what_was_measured_in_vain_is_not_tried_again(start, pauses, norm, dataset_path):
+def test_what_was_measured_in_vain_is_not_tried_again(start, pauses, dataset_path):
     runtime = start()
     norm(4)
     runtime.flush()
@@ -131,7 +127,7 @@ def test_what_was_measured_in_vain_is_not_tried_again(start, pauses, norm, datas
 
 
 @pytest.mark.parametrize("obstacle", ["cannot write to", "needs 2 GiB of free GPU memory"])
-def test_it_says_why_it_cannot(start, pauses, norm, obstacle, monkeypatch, tmp_path, caplog):
+def test_it_says_why_it_cannot(start, pauses, obstacle, monkeypatch, tmp_path, caplog):
     if "write" in obstacle:
         (tmp_path / "file").touch()
         monkeypatch.setenv("FIB_DATASET_PATH", str(tmp_path / "file" / "dataset"))
@@ -142,9 +138,7 @@ def test_it_says_why_it_cannot(start, pauses, norm, obstacle, monkeypatch, tmp_p
     assert [obstacle in each for each in caplog.messages if "unchanged" in each] == [True]
 
 
-def test_a_rank_that_pauses_alone_stops_before_a_collective_times_out(
-    start, norm, monkeypatch, caplog
-):
+def test_a_rank_that_pauses_alone_stops_before_a_collective_times_out(start, monkeypatch, caplog):
     stopped = threading.Event()
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(measuring, "USUAL_TIMEOUT", 0.4)

@@ -12,6 +12,7 @@ from fib_apply.cli import main
 from fib_apply.data import TraceSet, read_definitions
 from tests.bench import datasets
 from tests.bench.datasets import MATMUL, RIGHT_GEMM, RIGHT_NORM, evaluations, statuses
+from tests.cli.commands import refusal
 from tests.dispatch.counting import counted
 from tests.tracing.calls import norm_inputs
 
@@ -171,11 +172,10 @@ def test_a_wrong_setting_is_a_value_error(setting):
 
 
 @pytest.mark.parametrize("text", ["iterations: [", "iterations: 0", "- 1", "iteration: 5"])
-def test_a_wrong_config_file_gets_one_line(tmp_path, capsys, dataset_path, text):
+def test_a_wrong_config_file_gets_one_line(tmp_path, dataset_path, text):
     (tmp_path / "run.yaml").write_text(text)
-    assert main(["run", "--config", str(tmp_path / "run.yaml")]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "run.yaml" in line and not dataset_path.exists()
+    assert "run.yaml" in refusal("run", "--config", tmp_path / "run.yaml")
+    assert not dataset_path.exists()
 
 
 def test_a_definitions_settings_come_before_its_op_types():

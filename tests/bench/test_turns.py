@@ -5,14 +5,13 @@ import os
 import signal
 
 import pytest
-import torch
 
 import fib_apply
 from fib_apply import settings
 from fib_apply.bench.harness import turns
 from fib_apply.bench.scheduling.workers import LocalWorker
 from fib_apply.report.terminal import run_and_report
-from tests.tracing.calls import on_the_cpu_back_end
+from tests.tracing.calls import norms, on_the_cpu_back_end
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 FORK = multiprocessing.get_context("fork")
@@ -70,8 +69,7 @@ def test_a_death_frees_the_gpu(tmp_path):
 def test_workers_that_take_turns_measure_everything(flashinfer, dataset_path, tmp_path):
     with fib_apply.enable_tracing():
         for width in (32, 64, 96):
-            x = torch.ones(2, width, dtype=torch.bfloat16)
-            flashinfer.rmsnorm(x, x[0].clone())
+            norms(2, width=width)
     workers = [LocalWorker(**{settings.TURNS: str(tmp_path)}) for _ in range(2)]
     results = run_and_report(dataset_path, workers=workers)
     assert [(each.sizes, each.remark) for _, each in results] == [(3, "")] * 3

@@ -32,7 +32,10 @@ def output(solution):
         ("def run(x, w, block=64): return [x * w]", {}),
         ("def run(x, w): return {'other': 1, 'output': x * w}", {}),
         ("def run(*inputs): return inputs[0] * inputs[1]", {"destination_passing_style": False}),
+        ("def run(*args, **kwargs): return args[0] * args[1]", {}),
+        ("def run(x, w, device=None, *, block=8): return x.to(device) * w", {}),
         ("def run(x, w, out): out.copy_(x * w)", {}),
+        ("def run(x, w, y, block=8): y.copy_(x * w); return 0", {}),
         ("def run(*tensors): tensors[2].copy_(tensors[0] * tensors[1])", {}),
         ("def run(x, w, out=None): out.copy_(x * w)", {"destination_passing_style": True}),
         ("\ufeffdef run(x, w):\r\n\r\n    return x * w\r\n", {"language": "Python"}),
@@ -112,7 +115,8 @@ def test_a_damaged_cache_is_written_again():
         ("import an_absent_package", {}, "an_absent_package"),
         ("def other(): pass", {}, "'run'"),
         ("raise SystemExit(3)", {}, "SystemExit"),
-        ("void run() {}", {"language": "tilelang"}, "tilelang"),
+        ("void run() {}", {"language": "tilelang"}, "needs the tilelang package"),
+        ("def run(x): ...", {}, r"takes \(x\), which is neither"),
     ],
 )
 def test_what_cannot_be_built_says_why(source, spec, cause):

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from fib_apply.builders import BuildError, build
+from fib_apply.builders import build
 from fib_apply.data import Solution, TraceSet, load_json_file
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm
 from tests.records import SCALE, marked, ones, solution, store
@@ -14,22 +14,9 @@ from tests.substitution import normal
 DOUBLE = "def double(x):\n    return 2 * x\n"
 
 
-def run(sources, **spec):
-    (result,) = build(solution("habit", sources, **spec), SCALE.model_dump())(ones(2), 2)
+def run(sources):
+    (result,) = build(solution("habit", sources), SCALE.model_dump())(ones(2), 2)
     return result.unique().item()
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "def run(*args, **kwargs):\n    x, factor = args[:2]\n    return x * factor\n",
-        "def run(*args):\n    args[2].copy_(args[0] * args[1])\n",
-        "def run(x, factor, device=None, *, block=8):\n    return x.to(device) * factor\n",
-        "def run(x, factor, y, block=8):\n    y.copy_(x * factor)\n    return 0\n",
-    ],
-)
-def test_the_calling_style_is_found_out(source):
-    assert run(source) == 2
 
 
 @pytest.mark.parametrize("stated", [{}, {"destination_passing_style": True}], ids=["", "stated"])
@@ -62,11 +49,6 @@ def test_a_fault_is_not_hidden_by_the_other_styles_refusal():
         run("def run(*args):\n    x, factor = args\n    return x * (factor // 0)")
 
 
-def test_parameters_that_fit_neither_style_are_named():
-    with pytest.raises(BuildError, match=r"takes \(x\), which is neither"):
-        run("def run(x): ...")
-
-
 @pytest.mark.parametrize(
     "sources",
     [
@@ -86,11 +68,6 @@ def test_files_find_one_another_and_nothing_leaks(sources):
     assert run(sources) == 2
     assert not hasattr(sys.modules["json"], "double")
     assert not {"util", "lib"} & sys.modules.keys()
-
-
-def test_a_missing_language_is_named():
-    with pytest.raises(BuildError, match="needs the tilelang package"):
-        run("import tilelang", language="tilelang")
 
 
 def test_an_output_may_have_an_axis_that_no_input_has():

@@ -9,6 +9,7 @@ from fib_apply import Benchmark, BenchmarkConfig, TraceSet, apply, enable_apply,
 from fib_apply.cli import main
 from tests.adapters.shared import always
 from tests.builders.solutions import solution
+from tests.cli.commands import output
 from tests.dispatch.counting import counted
 from tests.loop import applications as apps
 from tests.loop.applications import DRAW, MASK
@@ -219,10 +220,9 @@ def test_training_keeps_the_models_own_code(dataset):
         ),
     ],
 )
-def test_explain_names_the_kernel(dataset, capsys, name, phrases):
-    assert main(["explain", "--local", str(dataset.root), name]) == 0
-    output = capsys.readouterr().out
-    assert all(phrase in output for phrase in phrases), output
+def test_explain_names_the_kernel(dataset, name, phrases):
+    printed = output("explain", "--local", dataset.root, name)
+    assert all(phrase in printed for phrase in phrases), printed
 
 
 @pytest.mark.parametrize(("application", "hits"), ATTENTION.items())
@@ -266,7 +266,7 @@ def test_added_solutions_serve_apply_and_flashinfer(dataset_path, tmp_path, flas
 
     with counted() as tally, enable_apply():
         assert apply("scale_w4", args=(ones(2), 5.0), fallback=torch.mul).max() == 5
-        output = apply("fused_add_rmsnorm_h64", args=(x, residual, weight))
+        result = apply("fused_add_rmsnorm_h64", args=(x, residual, weight))
         flashinfer.fused_add_rmsnorm(x, residual, weight, 1e-6)
     assert tally["hits"] == 3
-    assert all(map(torch.equal, (output, x, residual), (expected[0], *expected)))
+    assert all(map(torch.equal, (result, x, residual), (expected[0], *expected)))

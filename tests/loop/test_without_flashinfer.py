@@ -10,7 +10,6 @@ import torch
 from fib_apply import apply, enable_apply, enable_tracing, hardware, settings
 from fib_apply.bench.scheduling import planning
 from fib_apply.bench.scheduling.selection import JobFilter
-from fib_apply.cli import main
 from fib_apply.data import Definition, TraceSet
 from fib_apply.dispatch import active
 from fib_apply.evidence.records import REFERENCE
@@ -19,6 +18,7 @@ from fib_apply.ops.append import AppendPagedKV
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.rmsnorm import RMSNorm, rmsnorm
 from fib_apply.ops.sizes import Case
+from tests.cli import commands
 from tests.conftest import CHECKOUT
 from tests.dispatch.counting import counted
 from tests.evidence.measured import Dataset
@@ -218,10 +218,9 @@ def test_a_check_holds_an_append_to_the_fallback(measured, monkeypatch, shift, h
     ("name", "caller", "kernel"),
     [(NORM.name, "@apply", "rmsnorm"), (LINEAR, "linear, torch", "gemm")],
 )
-def test_explain_shows_the_kernel(measured, capsys, name, caller, kernel):
-    assert main(["explain", "--local", str(measured[0]), name]) == 0
-    output = capsys.readouterr().out
-    assert caller in output and f"fib_apply.{kernel}" in output
+def test_explain_shows_the_kernel(measured, name, caller, kernel):
+    printed = commands.output("explain", "--local", measured[0], name)
+    assert caller in printed and f"fib_apply.{kernel}" in printed
 
 
 def test_linear_is_traced_measured_and_substituted(measured, python, monkeypatch):

@@ -51,22 +51,15 @@ def test_an_unknown_type_is_read_by_its_fields(read):
 
 
 def float8(strategy, **more):
-    weights = {"type": "float", "num_bits": 8, "strategy": strategy}
-    return {
-        "quant_method": "compressed-tensors",
-        "config_groups": {"a": {"weights": weights}},
-    } | more
+    groups = {"a": {"weights": {"type": "float", "num_bits": 8, "strategy": strategy}}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, **more}
 
 
 @pytest.mark.parametrize(
     ("config", "weights", "in_attention"),
     [
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "block", True),
-        (
-            {"quant_method": "fp8", "ignored_layers": ["h.0.self_attn.q_norm"]},
-            "tensor",
-            True,
-        ),
+        ({"quant_method": "fp8", "ignored_layers": ["h.0.self_attn.q_norm"]}, "tensor", True),
         (float8("channel", ignore=["re:.*self_attn"]), "row", False),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["h.*.self_attn"]}, "'mxfp4'", False),
         ({"quant_method": "awq", "modules_to_not_convert": None}, "'awq'", True),

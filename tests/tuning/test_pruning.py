@@ -20,9 +20,9 @@ def traced_in(root):
 
 
 def test_the_frequent_the_extreme_and_the_earlier_workloads_stay(flashinfer, dataset_path):
-    trace(flashinfer, {9: 1})
+    trace({9: 1})
     earlier = read_counts(dataset_path)
-    trace(flashinfer, {1: 1, 2: 1, 3: 5, 4: 1, 5: 4, 6: 3, 7: 2, 8: 1, 10: 1})
+    trace({1: 1, 2: 1, 3: 5, 4: 1, 5: 4, 6: 3, 7: 2, 8: 1, 10: 1})
     pruning.drop_workloads(*traced_in(dataset_path), earlier)
     left = {x.call.size.rows: x.counted["calls"] for x in traced_in(dataset_path)[1]}
     assert left == {1: 1, 3: 5, 5: 4, 6: 3, 7: 2, 9: 1, 10: 1}
@@ -38,7 +38,7 @@ def test_a_dropped_workloads_blob_goes_with_it(flashinfer, dataset_path):
 
 
 def test_evidence_that_changes_no_choice_goes(flashinfer, dataset_path):
-    trace(flashinfer, {1: 1})
+    trace({1: 1})
     dataset = Dataset(dataset_path)
     dataset.file = dataset_path / "evidence" / "rmsnorm" / "rmsnorm_h128.jsonl"
     dataset.measure(KERNEL, 16, 32, device=3, config={"n": 9}, sweep=OLD)

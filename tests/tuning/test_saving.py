@@ -1,6 +1,7 @@
 """The expected saving, from real traces and evidence with chosen timings."""
 
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from fib_apply.tracing import steps
 from fib_apply.tuning import saving
 from fib_apply.tuning.traced_run import counts_since, read_counts
 from tests.evidence.measured import DECODE, Dataset
-from tests.tracing.calls import on_the_cpu_back_end
+from tests.tracing.calls import norms, on_the_cpu_back_end, trace_norms
 
 pytestmark = on_the_cpu_back_end
 
@@ -21,18 +22,14 @@ def estimate(root, counts):
     return saving.estimate(saving.table_of(root), traced_calls(TraceSet.from_path(root), counts))
 
 
-def trace(flashinfer, calls_by_rows):
-    with fib_apply.enable_tracing():
-        for rows, calls in calls_by_rows.items():
-            x = torch.ones(rows, 128, dtype=torch.bfloat16)
-            for _ in range(calls):
-                flashinfer.rmsnorm(x, x[0].clone())
+def trace(calls_by_rows):
+    trace_norms(*Counter(calls_by_rows).elements())
 
 
 def test_it_is_weighted_by_this_runs_calls(flashinfer, dataset_path, capsys):
-    trace(flashinfer, {1: 50, 3: 9})
+    trace({1: 50, 3: 9})
     before = read_counts(dataset_path)
-    trace(flashinfer, {1: 4, 2: 3, 8: 2, 64: 1})
+    trace({1: 4, 2: 3, 8: 2, 64: 1})
     dataset = Dataset(dataset_path)  # flashinfer takes 10 us on both clocks
     dataset.measure("fast", 1, device=5, host=2)  # saves 5 eagerly, and 8 in a graph
     dataset.measure("fast", 2, device=1.25, host=2)  # 2 and 2
@@ -86,19 +83,17 @@ def test_the_gain_is_a_share_of_a_replayed_step(
     steps.StepTimer(tmp_path).listen(kind)
     clock = itertools.count(step=1e-4)  # read twice in a replay, so a step takes one tick
     monkeypatch.setattr(steps, "time", type("Time", (), {"perf_counter": lambda: next(clock)}))
-    x, graph = torch.ones(64, 128, dtype=torch.bfloat16), kind()
-    weight = x[0].clone()
+    graph = kind()
     with fib_apply.enable_tracing():
-        flashinfer.rmsnorm(x[:2], weight)  # a warm-up, which no step holds
+        norms(2)  # a warm-up, which no step holds
         graph.capture_begin()
-        for _ in range(3):
-            flashinfer.rmsnorm(x[:2], weight)
+        norms(2, 2, 2)
         graph.capture_end()
         for step in range(65):
             graph.replay()
-            flashinfer.rmsnorm(x[:1], weight)
+            norms(1)
             if step == 31:  # a prompt, in a step that is sampled
-                flashinfer.rmsnorm(x, weight)
+                norms(64)
     dataset = Dataset(dataset_path)  # flashinfer takes 10 us
     dataset.measure("fast", 1, device=5)  # saves 8
     dataset.measure("fast", 5, 64, device=1 / 0.6)  # saves 4, and so 7 at two rows
