@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fib_apply.ops.base import Op, axes_of, tensor_of
+from fib_apply.ops.base import Op, axes_of, in_layout, tensor_of
 from fib_apply.ops.edges import Edge, Values, far_pages, make_stale
 from fib_apply.ops.rows import RowOp
 from fib_apply.ops.sizes import Case
@@ -94,20 +94,8 @@ class AppendPagedKV(RowOp):
         return {name: tensor.int() for name, tensor in tensors.items()}
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        indices = {name: values.to(device) for name, values in self.index_tensors(case).items()}
-        page = [self.page_size, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1]
-        cache = (len(indices["kv_indices"]), *page, self.head_dim)
-        new = (case.rows, self.num_kv_heads, self.head_dim)
-        return {
-            "append_key": self._normal(device, *new, scale=magnitude),
-            "append_value": self._normal(device, *new, scale=magnitude),
-            "batch_indices": indices["batch_indices"],
-            "positions": indices["positions"],
-            "k_cache": self._normal(device, *cache),
-            "v_cache": self._normal(device, *cache),
-            "kv_indices": indices["kv_indices"],
-            "kv_indptr": indices["kv_indptr"],
-        }
+        scales = dict.fromkeys(["append_key", "append_value"], magnitude)
+        return self._normal_inputs(case, device, scales)
 
     def edges(self, case: Case) -> Sequence[Edge]:
         def stale(values: Values) -> None:
@@ -146,7 +134,7 @@ class AppendPagedKV(RowOp):
 
     def _definition(self) -> dict[str, Any]:
         new = tensor_of(self.dtype, "num_tokens", "num_kv_heads", "head_dim")
-        page = ["page_size", "num_kv_heads"][:: 1 if self.layout == "NHD" else -1]
+        page = in_layout(self.layout, "page_size", "num_kv_heads")
         cache = tensor_of(self.dtype, "num_pages", *page, "head_dim")
         return {
             "description": (

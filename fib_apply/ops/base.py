@@ -4,14 +4,16 @@ import dataclasses
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from fib_apply.ops import fp8
 from fib_apply.ops.edges import Edge
 from fib_apply.ops.sizes import Case, Size
 from fib_apply.ops.traffic import Traffic
 
+T = TypeVar("T")
 DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # Sizes are cut down where kernels run in an interpreter or an emulator.
 SMALL_ROWS, SMALL_LENGTH = 4, 64
@@ -22,6 +24,8 @@ class Op(ABC):
     kind: ClassVar[str]
     op_type: ClassVar[str]
     related_types: ClassVar[tuple[str, ...]] = ()  # other op types that `bytes_moved` can count
+    # The constant axes of a public definition, if those are all the fields that this op needs.
+    public_axes: ClassVar[tuple[str, ...]] = ()
     # Input scales that a check goes through. They must expose every constant.
     magnitudes: ClassVar[tuple[float, ...]]
     # Functions that the reference calls. A definition holds their source too.
@@ -104,7 +108,7 @@ class Op(ABC):
         if not wrong.any():
             return False
         finite = expected.float().nan_to_num(0, 0, 0)
-        slack = 2 * torch.finfo(expected.dtype).eps * finite.square().mean(-1, keepdim=True).sqrt()
+        slack = 2 * torch.finfo(expected.dtype).eps * typical_of(finite)
         rounded = self.tolerance(name, finite) > 0
         return bool((wrong & ~(rounded & ((got.float() - expected.float()).abs() <= slack))).any())
 
@@ -139,9 +143,9 @@ class Op(ABC):
         return None
 
     @classmethod
-    @abstractmethod
     def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence["Op"]:
         """Ops that a definition with these constant axes may mean. Its reference decides."""
+        return [cls(dtype, **axes)] if axes and set(axes) == set(cls.public_axes) else []
 
     @classmethod
     @abstractmethod
@@ -185,6 +189,28 @@ class Op(ABC):
     def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
         """A self-contained function of the inputs, and the constants to pass to it."""
 
+    def _normal(self, device: torch.device, *shape: int, scale: float = 1.0) -> torch.Tensor:
+        return fp8.normal(shape, self.torch_dtype, device, scale)
+
+    def _normal_inputs(
+        self, case: Case, device: torch.device, scales: Mapping[str, float], **given: Any
+    ) -> dict[str, Any]:
+        """Those `given`, the index tensors, and normal values for the definition's other inputs.
+
+        `scales` holds the standard deviations that are not 1.
+        """
+        fields = self._definition()
+        sizes = {name: axis.get("value") for name, axis in fields["axes"].items()} | self.axes(case)
+        given |= {name: x.to(device) for name, x in self.index_tensors(case).items()}
+        if "kv_indices" in given:  # the order and the sharing of pages stay, and unused pages go
+            used, table = torch.unique(given["kv_indices"], return_inverse=True)
+            given["kv_indices"], sizes["num_pages"] = table.int(), max(len(used), 1)
+        for name, spec in fields["inputs"].items():
+            if name not in given:
+                shape, dtype = [sizes[axis] for axis in spec["shape"]], fp8.stored(spec["dtype"])
+                given[name] = fp8.normal(shape, dtype, device, scales.get(name, 1.0))
+        return {name: given[name] for name in fields["inputs"]}
+
 
 def axes_of(*variable: str, **constant: int) -> dict[str, dict[str, Any]]:
     axes: dict[str, dict[str, Any]] = {name: {"type": "var"} for name in variable}
@@ -193,6 +219,16 @@ def axes_of(*variable: str, **constant: int) -> dict[str, dict[str, Any]]:
 
 def tensor_of(dtype: str, *shape: str) -> dict[str, Any]:
     return {"shape": list(shape), "dtype": dtype}
+
+
+def in_layout(layout: str, tokens: T, heads: T) -> list[T]:
+    """These two axes of keys or values, in their order."""
+    return [tokens, heads] if layout == "NHD" else [heads, tokens]
+
+
+def typical_of(rows: torch.Tensor) -> torch.Tensor:
+    """The size of a typical element in each."""
+    return rows.square().mean(-1, keepdim=True).sqrt()
 
 
 def scale_of(stored: Mapping[str, Any]) -> dict[str, float]:

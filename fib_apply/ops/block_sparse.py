@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +21,11 @@ class BlockSparse(PagedPrefill):
 
     kind = "gqa_block_sparse"
     api = "BlockSparseAttentionWrapper"
+    public_axes = ()
 
     block_rows: int
     _: dataclasses.KW_ONLY
     causal: bool = False
-
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
 
     @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
@@ -92,8 +89,7 @@ class BlockSparse(PagedPrefill):
         return fields | {"tags": [tag.replace(".prefill.", ".sparse.") for tag in fields["tags"]]}
 
     def _reference(self) -> tuple[Callable[..., Any], dict[str, Any]]:
-        variant = (self.causal, self.window_left, self.soft_cap, self.alibi)
-        return paged_prefill, {"layout": self.layout, "variant": variant}
+        return paged_prefill, self._arguments
 
 
 OPS = (BlockSparse,)

@@ -6,6 +6,7 @@ a whole dataset for one. So definitions, their references and solutions get its 
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ PERIOD = 4_194_301  # of test weights, a prime
 def declared(dtype: str, kv_dtype: str) -> str:
     """The cache's dtype in a definition."""
     return "int8" if kv_dtype == E4M3FNUZ else kv_dtype or dtype
+
+
+def stored(name: str) -> torch.dtype:
+    """What a dtype in a definition stands for."""
+    dtype: torch.dtype = getattr(torch, E4M3FNUZ if name == "int8" else name)
+    return dtype
 
 
 def suffix(kv_dtype: str) -> str:
@@ -31,18 +38,20 @@ def as_stored(cache: torch.Tensor) -> torch.Tensor:
     return cache.view(torch.float8_e4m3fnuz) if cache.dtype == torch.int8 else cache
 
 
-def normal_cache(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Random values of `dtype`, as a definition declares them."""
-    drawn = dtype if dtype.itemsize > 1 else torch.bfloat16
-    return as_declared(torch.randn(shape, dtype=drawn, device=device).to(dtype))
+def normal(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0
+) -> torch.Tensor:
+    """Random values of any floating `dtype`, as a definition declares them."""
+    drawn = torch.empty(shape, dtype=dtype if dtype.itemsize > 1 else torch.bfloat16, device=device)
+    return as_declared(drawn.normal_(std=scale).to(dtype))
 
 
 def normal_weights(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, scale: float = 1.0
 ) -> torch.Tensor:
     """The same, but repeating: drawing a model's weights would take long, and twice their room."""
     count = math.prod(shape)
-    drawn = normal_cache((min(count, PERIOD),), dtype, device)
+    drawn = normal((min(count, PERIOD),), dtype, device, scale)
     return drawn.repeat(-(-count // PERIOD))[:count].view(shape)
 
 

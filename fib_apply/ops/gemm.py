@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fib_apply.ops.base import SMALL_ROWS, Op, axes_of, tensor_of
+from fib_apply.ops import fp8
+from fib_apply.ops.base import SMALL_ROWS, Op, axes_of, tensor_of, typical_of
 from fib_apply.ops.edges import Edge, of_rows
 from fib_apply.ops.rows import RowOp
 from fib_apply.ops.sizes import Case, Size
@@ -15,8 +16,6 @@ from fib_apply.ops.traffic import Traffic
 # Vendor libraries change kernels between the powers of two as well.
 RUNGS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 128, 256)
 MOST_STRIDE = 1 << 22  # between rows: offsets within a kernel's tile have 32 bits
-# Test weights repeat with this period, a prime: drawing a billion of them takes a CPU a minute.
-PERIOD = 4_194_301
 
 
 def gemm(A: torch.Tensor, B: torch.Tensor, bias: "torch.Tensor | None" = None) -> torch.Tensor:
@@ -70,22 +69,15 @@ class Gemm(RowOp):
         return [Case(rung) for rung in rungs if low <= rung <= high]
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        count = self.n * self.k
-        drawn = self._normal(device, min(count, PERIOD), scale=self.k**-0.5)
-        inputs = {
-            "A": self._normal(device, case.rows, self.k, scale=magnitude),
-            "B": drawn.repeat(-(-count // PERIOD))[:count].view(self.n, self.k),
-        }
-        if self.bias:
-            inputs["bias"] = self._normal(device, self.n, scale=magnitude)
-        return inputs
+        weights = fp8.normal_weights((self.n, self.k), self.torch_dtype, device, self.k**-0.5)
+        return self._normal_inputs(case, device, {"A": magnitude, "bias": magnitude}, B=weights)
 
     def edges(self, case: Case) -> Sequence[Edge]:
         return of_rows(case, "A")
 
     def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
         # cuBLAS may round each partial sum to 16 bits, and those are as large as a typical result.
-        typical = expected.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()
+        typical = typical_of(expected.nan_to_num(0, 0, 0))
         return super().tolerance(name, expected.abs() + typical)
 
     @staticmethod

@@ -10,7 +10,16 @@ import torch
 
 from fib_apply.errors import Declined
 from fib_apply.ops import attention_edges, fp8, sizes
-from fib_apply.ops.base import SMALL_LENGTH, SMALL_ROWS, Op, axes_of, scale_of, tensor_of
+from fib_apply.ops.base import (
+    SMALL_LENGTH,
+    SMALL_ROWS,
+    Op,
+    axes_of,
+    in_layout,
+    scale_of,
+    tensor_of,
+    typical_of,
+)
 from fib_apply.ops.edges import Edge
 from fib_apply.ops.sizes import Case, Size
 from fib_apply.ops.traffic import paged_attention
@@ -29,6 +38,18 @@ class CapOutOfRange(Declined, ValueError):
 def check_soft_cap(cap: float) -> None:
     if cap and not SOFT_CAPS[0] <= cap <= SOFT_CAPS[1]:
         raise CapOutOfRange("the soft cap is not between 1/1024 and 1024")
+
+
+def suffixes_of(op: Any, masked: bool = False) -> str:
+    """What a name says of a variant of attention."""
+    return (
+        ("_hnd" if op.layout == "HND" else "")
+        + (f"_window{op.window_left}" if op.window_left >= 0 else "")
+        + (f"_cap{op.soft_cap!r}" if op.soft_cap else "")
+        + ("_alibi" if op.alibi else "")
+        + ("_masked" if masked else "")
+        + fp8.suffix(op.kv_dtype)
+    )
 
 
 def attend_one(
@@ -89,6 +110,7 @@ class GqaDecode(Op):
     kind = "gqa_paged_decode"
     op_type = "gqa_paged"
     bytes_moved = staticmethod(paged_attention)
+    public_axes = ("num_qo_heads", "num_kv_heads", "head_dim", "page_size")
     # These scale the scores: flat attention shows a dropped token, large scores show the cap.
     magnitudes = (1.0, 0.05, 12.0)
     helpers: ClassVar[tuple[Callable[..., Any], ...]] = (attend_one,)
@@ -121,24 +143,6 @@ class GqaDecode(Op):
         """The constants that a reference takes."""
         names = ("layout", "window_left", "soft_cap", "alibi")
         return {name: getattr(self, name) for name in names}
-
-    @property
-    def suffixes(self) -> str:
-        return (
-            ("_hnd" if self.layout == "HND" else "")
-            + (f"_window{self.window_left}" if self.window_left >= 0 else "")
-            + (f"_cap{self.soft_cap!r}" if self.soft_cap else "")
-            + ("_alibi" if self.alibi else "")
-            + fp8.suffix(self.kv_dtype)
-        )
-
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        names = ("num_qo_heads", "num_kv_heads", "head_dim", "page_size")
-        if set(axes) != set(names):
-            return []
-        qo_heads, kv_heads, head_dim, page_size = (axes[name] for name in names)
-        return [cls(dtype, qo_heads, kv_heads, head_dim, page_size)]
 
     @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
@@ -183,8 +187,7 @@ class GqaDecode(Op):
         table = stored["kv_indices"][indptr[0] : indptr[-1]]
         if len(table) != pages.sum() or (pages < 0).any() or (lengths < 0).any():
             raise ValueError("kv_indptr does not describe kv_indices")
-        scalars = scale_of(stored)
-        return Case(len(pages), tuple(lengths.tolist()), table, scalars)
+        return Case(len(pages), tuple(lengths.tolist()), table, scale_of(stored))
 
     def ladder(self, traced: Sequence[Size], small: bool) -> list[Case]:
         capacity = max(size.capacity for size in traced)
@@ -220,20 +223,8 @@ class GqaDecode(Op):
         return dataclasses.replace(case, lengths=tuple(lengths), pages=None)
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        indices = {name: values.to(device) for name, values in self.index_tensors(case).items()}
-        # Compacted: the order and the sharing of pages stay, the unused pages go.
-        used, table = torch.unique(indices["kv_indices"], return_inverse=True)
-        page = [self.page_size, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1]
-        shape = (max(len(used), 1), *page, self.head_dim)
-        heads = (case.rows, self.num_qo_heads, self.head_dim)
-        return {
-            "q": torch.empty(heads, dtype=self.torch_dtype, device=device).normal_(std=magnitude),
-            "k_cache": fp8.normal_cache(shape, self.cache_dtype, device),
-            "v_cache": fp8.normal_cache(shape, self.cache_dtype, device),
-            **indices,
-            "kv_indices": table.int(),
-            "sm_scale": case.scalars.get("sm_scale", self.head_dim**-0.5),
-        }
+        sm_scale = case.scalars.get("sm_scale", self.head_dim**-0.5)
+        return self._normal_inputs(case, device, {"q": magnitude}, sm_scale=sm_scale)
 
     def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
         pages = self.pages_of(case)
@@ -266,17 +257,17 @@ class GqaDecode(Op):
         # Probabilities and partial results are rounded to the dtype before they are summed,
         # so an element's error goes with the size of its whole row. The two sides' roundings
         # add up to a deviation of about 0.4 eps of it; 3 eps is seven such deviations.
-        return error * (2 * expected.abs() + 3 * expected.square().mean(-1, keepdim=True).sqrt())
+        return error * (2 * expected.abs() + 3 * typical_of(expected))
 
     def _name(self) -> str:
         return (
             f"{self.kind}_h{self.num_qo_heads}_kv{self.num_kv_heads}"
-            f"_d{self.head_dim}_ps{self.page_size}{self.suffixes}"
+            f"_d{self.head_dim}_ps{self.page_size}{suffixes_of(self)}"
         )
 
     def _definition(self) -> dict[str, Any]:
         heads = tensor_of(self.dtype, "batch_size", "num_qo_heads", "head_dim")
-        page = ["page_size", "num_kv_heads"][:: 1 if self.layout == "NHD" else -1]
+        page = in_layout(self.layout, "page_size", "num_kv_heads")
         cache = tensor_of(fp8.declared(self.dtype, self.kv_dtype), "num_pages", *page, "head_dim")
         last = {"kv_last_page_len": tensor_of("int32", "batch_size")} if self.page_size > 1 else {}
         return {

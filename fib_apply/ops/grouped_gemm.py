@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fib_apply.ops import sizes
-from fib_apply.ops.base import SMALL_LENGTH, SMALL_ROWS, Op, axes_of, tensor_of
+from fib_apply.ops.base import SMALL_LENGTH, SMALL_ROWS, Op, axes_of, tensor_of, typical_of
 from fib_apply.ops.edges import Edge, Values, far_pages, make_stale, of_rows
 from fib_apply.ops.sizes import Case, Size
 
@@ -57,20 +57,12 @@ class GroupedGemm(Op):
     indexed: bool = False  # whether `weight_indices` picks each segment's matrix
 
     @property
-    def matrix_shape(self) -> tuple[int, ...]:
-        return (self.out_features, self.in_features)[:: 1 if self.column_major else -1]
-
-    @property
     def weight_elements(self) -> int:
         return self.out_features * self.in_features
 
     @property
     def looked_up(self) -> Mapping[str, str]:
         return {"weights": "weight_indices"} if self.indexed else {}
-
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
 
     @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
@@ -121,16 +113,8 @@ class GroupedGemm(Op):
         return dataclasses.replace(case, lengths=tuple(lengths.tolist()))
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        def normal(*shape: int, scale: float) -> torch.Tensor:
-            return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)
-
-        axes = self.axes(case)
-        matrices = axes.get("num_weights", case.rows)
-        return {
-            "x": normal(axes["num_rows"], self.in_features, scale=magnitude),
-            "weights": normal(matrices, *self.matrix_shape, scale=self.in_features**-0.5),
-            **{name: values.to(device) for name, values in self.index_tensors(case).items()},
-        }
+        scales = {"x": magnitude, "weights": self.in_features**-0.5}
+        return self._normal_inputs(case, device, scales)
 
     def index_tensors(self, case: Case) -> dict[str, torch.Tensor]:
         ends = itertools.accumulate(case.lengths[: case.rows])
@@ -163,9 +147,8 @@ class GroupedGemm(Op):
         # Both sides round once, from float32 sums made in different orders. Matrix units truncate
         # as they add, so those differ by up to 2**-23 of a typical element for every 16 terms.
         # However many terms there are, no more than bf16's epsilon is excused.
-        typical = expected.square().mean(-1, keepdim=True).sqrt()
         rounding = 2 * torch.finfo(self.torch_dtype).eps * expected.abs()
-        return rounding + typical * 2**-23 * min(max(self.in_features / 4, 16), 2**16)
+        return rounding + typical_of(expected) * 2**-23 * min(max(self.in_features / 4, 16), 2**16)
 
     def _name(self) -> str:
         return (

@@ -41,10 +41,9 @@ class LayerNorm(RowOp):
         return [(cls("bfloat16", 768, 1e-6), Case(3)), (cls("bfloat16", 4099, 1e-5), Case(1))]
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        rows = self._normal(device, case.rows, self.hidden_size, scale=magnitude)
-        gamma, beta = (torch.randn(self.hidden_size, device=device) for _ in range(2))
-        # Off centre, or leaving the mean in would hardly show.
-        return {"hidden_states": rows.add_(magnitude), "gamma": gamma, "beta": beta}
+        inputs = self._normal_inputs(case, device, {"hidden_states": magnitude})
+        inputs["hidden_states"] += magnitude  # off centre, or leaving the mean in would hardly show
+        return inputs
 
     def edges(self, case: Case) -> Sequence[Edge]:
         return of_rows(case, "hidden_states")

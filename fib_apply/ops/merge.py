@@ -39,6 +39,9 @@ class Merge(RowOp):
     num_heads: int
     head_dim: int
 
+    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
+        return self._normal_inputs(case, device, dict.fromkeys(["s", "s_a", "s_b"], magnitude))
+
     def edges(self, case: Case) -> Sequence[Edge]:
         def empty(lse: float, which: slice) -> Callable[[Values], None]:
             def change(values: Values) -> None:
@@ -72,10 +75,6 @@ class Merge(RowOp):
         # Weights are good to some units in float32's last place, which shows where values cancel.
         return super().tolerance(name, expected) + 2**-20 * LARGEST_NORMAL
 
-    def _state(self, device: torch.device, scale: float, *leading: int) -> list[torch.Tensor]:
-        v = self._normal(device, *leading, self.num_heads, self.head_dim)
-        return [v, v.new_empty(v.shape[:-1], dtype=torch.float32).normal_(std=scale)]
-
     def _specs(self, *leading: str) -> list[dict[str, Any]]:
         heads = ("seq_len", *leading, "num_heads")
         return [tensor_of(self.dtype, *heads, "head_dim"), tensor_of("float32", *heads)]
@@ -107,10 +106,6 @@ class MergeState(Merge):
     def row_elements(self) -> int:
         return 2 * self.num_heads * self.head_dim
 
-    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        both = [x for _ in range(2) for x in self._state(device, magnitude, case.rows)]
-        return dict(zip(self.names, both, strict=True))
-
     def _definition(self) -> dict[str, Any]:
         return self._fields(dict(zip(self.names, self._specs() * 2, strict=True)))
 
@@ -131,10 +126,6 @@ class MergeStates(Merge):
     @property
     def row_elements(self) -> int:
         return self.num_states * self.num_heads * self.head_dim
-
-    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        v, s = self._state(device, magnitude, case.rows, self.num_states)
-        return {"v": v, "s": s}
 
     def _name(self) -> str:
         return f"{super()._name()}_n{self.num_states}"

@@ -17,9 +17,9 @@ from fib_apply.ops import (
     prefill_sizes,
     sizes,
 )
-from fib_apply.ops.base import Op, axes_of, scale_of, tensor_of
+from fib_apply.ops.base import Op, axes_of, in_layout, scale_of, tensor_of
 from fib_apply.ops.edges import Edge, Values, make_stale
-from fib_apply.ops.gqa_decode import GqaDecode, check_soft_cap
+from fib_apply.ops.gqa_decode import GqaDecode, check_soft_cap, suffixes_of
 from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.sizes import Case, Size
 from fib_apply.ops.traffic import paged_attention, ragged_attention
@@ -100,17 +100,11 @@ class Prefill(Op):
         return {"qo_indptr": _indptr(case.queries), "kv_indptr": _indptr(case.lengths), **masks}
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        inputs: dict[str, Any] = {n: x.to(device) for n, x in self.index_tensors(case).items()}
-        rows = (sum(case.queries), self.num_qo_heads, self.head_dim)
-        inputs["q"] = torch.randn(rows, dtype=self.torch_dtype, device=device).mul_(magnitude)
-        shape = self._compacted(case, inputs)
-        for name, dim in zip(self.cache_names, (self.head_dim, self.value_dim), strict=True):
-            inputs[name] = fp8.normal_cache((*shape, dim), self.cache_dtype, device)
+        given: dict[str, Any] = {"sm_scale": case.scalars.get("sm_scale", self.head_dim**-0.5)}
         if self.masked:
             count = (sum(_mask_bytes(case)),)
-            inputs["packed_mask"] = torch.randint(-128, 128, count, dtype=torch.int8, device=device)
-        inputs["sm_scale"] = case.scalars.get("sm_scale", self.head_dim**-0.5)
-        return {name: inputs[name] for name in Prefill._definition(self)["inputs"]}
+            given["packed_mask"] = torch.randint(-128, 128, count, dtype=torch.int8, device=device)
+        return self._normal_inputs(case, device, {"q": magnitude}, **given)
 
     def edges(self, case: Case) -> Sequence[Edge]:
         def hide(values: Values) -> None:
@@ -131,23 +125,9 @@ class Prefill(Op):
         alike = GqaDecode(self.dtype, 1, 1, self.head_dim, 1, soft_cap=self.soft_cap)
         return alike.tolerance(name, expected)
 
-    def _in_order(self, tokens: Any, heads: Any) -> list[Any]:
-        return [tokens, heads] if self.layout == "NHD" else [heads, tokens]
-
-    def _compacted(self, case: Case, indices: dict[str, Tensor]) -> list[int]:
-        """The shape of the keys, less their last axis."""
-        return self._in_order(sum(case.lengths), self.num_kv_heads)
-
     def _name(self) -> str:
-        return (
-            f"{self.kind}{'_causal' * self.causal}{self._sizes_in_name()}"
-            + ("_hnd" if self.layout == "HND" else "")
-            + (f"_window{self.window_left}" if self.window_left >= 0 else "")
-            + (f"_cap{self.soft_cap!r}" if self.soft_cap else "")
-            + "_alibi" * self.alibi
-            + "_masked" * self.masked
-            + fp8.suffix(self.kv_dtype)
-        )
+        suffixes = suffixes_of(self, self.masked)
+        return f"{self.kind}{'_causal' * self.causal}{self._sizes_in_name()}{suffixes}"
 
     def _sizes_in_name(self) -> str:
         return f"_h{self.num_qo_heads}_kv{self.num_kv_heads}_d{self.head_dim}"
@@ -203,10 +183,6 @@ class SinglePrefill(Prefill):
     api = "single_prefill_with_kv_cache"
 
     @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
-
-    @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
         op = cls("float16", 3, 1, 64, causal=False, masked=True)
         return [(op, batch_of((5, 43)))]
@@ -240,7 +216,7 @@ class SinglePrefill(Prefill):
         return {"total_kv": case.lengths[0]}
 
     def _cache_definition(self) -> tuple[list[str], dict[str, str], dict[str, int]]:
-        return self._in_order("total_kv", "num_kv_heads"), {}, {}
+        return in_layout(self.layout, "total_kv", "num_kv_heads"), {}, {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -291,7 +267,7 @@ class RaggedPrefill(Prefill):
 
     def _cache_definition(self) -> tuple[list[str], dict[str, str], dict[str, int]]:
         table = dict.fromkeys(("qo_indptr", "kv_indptr"), "len_indptr")
-        return self._in_order("total_kv", "num_kv_heads"), table, {}
+        return in_layout(self.layout, "total_kv", "num_kv_heads"), table, {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -301,6 +277,7 @@ class PagedPrefill(Prefill):
     bytes_moved = staticmethod(paged_attention)
     api = "BatchPrefillWithPagedKVCacheWrapper"
     cache_names = ("k_cache", "v_cache")
+    public_axes: ClassVar[tuple[str, ...]] = GqaDecode.public_axes
 
     page_size: int
 
@@ -312,11 +289,6 @@ class PagedPrefill(Prefill):
     def _paging(self) -> GqaDecode:
         """Decode's page table is the same."""
         return GqaDecode(self.dtype, 1, 1, self.head_dim, self.page_size)
-
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        names = ("num_qo_heads", "num_kv_heads", "head_dim", "page_size")
-        return [cls(dtype, *(axes[name] for name in names))] if set(axes) == set(names) else []
 
     @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
@@ -342,12 +314,6 @@ class PagedPrefill(Prefill):
             *attention_edges.of_pages(uneven, self.cache_names, 1 + self.layout.index("N")),
         ]
 
-    def _compacted(self, case: Case, indices: dict[str, Tensor]) -> list[int]:
-        # The order and the sharing of pages stay, and the unused pages go.
-        used, table = torch.unique(indices["kv_indices"], return_inverse=True)
-        indices["kv_indices"] = table.int()
-        return [max(len(used), 1), *self._in_order(self.page_size, self.num_kv_heads)]
-
     def _sizes_in_name(self) -> str:
         return f"{super()._sizes_in_name()}_ps{self.page_size}"
 
@@ -360,7 +326,7 @@ class PagedPrefill(Prefill):
         table["kv_indices"] = "num_kv_indices"
         if self.page_size > 1:
             table["kv_last_page_len"] = "batch_size"
-        cache = ["num_pages", *self._in_order("page_size", "num_kv_heads")]
+        cache = ["num_pages", *in_layout(self.layout, "page_size", "num_kv_heads")]
         return cache, table, {"page_size": self.page_size}
 
 
@@ -369,8 +335,7 @@ def _case(queries: Sequence[int], lengths: Sequence[int], stored: Mapping[str, A
         raise ValueError("qo_indptr and kv_indptr do not describe one batch")
     if not sum(queries):
         raise ValueError("there are no queries")
-    scalars = scale_of(stored)
-    return Case(len(queries), tuple(lengths), scalars=scalars, queries=tuple(queries))
+    return Case(len(queries), tuple(lengths), scalars=scale_of(stored), queries=tuple(queries))
 
 
 def _mask_bytes(case: Case) -> list[int]:

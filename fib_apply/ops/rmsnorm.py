@@ -67,9 +67,7 @@ class RMSNorm(RowOp):
         ]
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        shape = (case.rows, self.hidden_size)
-        rows = {name: self._normal(device, *shape, scale=magnitude) for name in self.row_inputs}
-        return {**rows, "weight": self._normal(device, self.hidden_size)}
+        return self._normal_inputs(case, device, dict.fromkeys(self.row_inputs, magnitude))
 
     def edges(self, case: Case) -> Sequence[Edge]:
         return of_rows(case, *self.row_inputs)

@@ -99,14 +99,6 @@ class Rope(RowOp):
     def row_elements(self) -> int:
         return (self.num_qo_heads + self.num_kv_heads) * self.head_dim
 
-    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        q, k = (
-            self._normal(device, case.rows, heads, self.head_dim, scale=magnitude)
-            for heads in (self.num_qo_heads, self.num_kv_heads)
-        )
-        indices = {name: values.to(device) for name, values in self.index_tensors(case).items()}
-        return {"q": q, "k": k, **indices}
-
     def edges(self, case: Case) -> Sequence[Edge]:
         def ends(values: Values) -> None:
             positions = values["positions" if "positions" in values else "offsets"]
@@ -180,10 +172,10 @@ class CachedRope(Rope):
         return {"positions": torch.randint(CACHED_POSITIONS, (case.rows,), dtype=torch.int32)}
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        q, k, positions = super().inputs(case, device, magnitude).values()
         angles = torch.rand(CACHED_POSITIONS, self.rotary_dim // 2, device=device) * 2 * math.pi
         cache = torch.cat([angles.cos(), angles.sin()], 1)
-        return {"q": q, "k": k, "cos_sin_cache": cache, "positions": positions}
+        scales = {"q": magnitude, "k": magnitude}
+        return self._normal_inputs(case, device, scales, cos_sin_cache=cache)
 
     def _angle_inputs(self) -> dict[str, Any]:
         cache = tensor_of("float32", "max_seq_len", "rotary_dim")
@@ -218,6 +210,9 @@ class ComputedRope(Rope):
 
     def index_tensors(self, case: Case) -> dict[str, Tensor]:
         return {"positions": self._positions(case.rows, NEAR + case.rows)}
+
+    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
+        return self._normal_inputs(case, device, {"q": magnitude, "k": magnitude})
 
     def disagrees(self, name: str, got: Tensor, expected: Tensor) -> bool:
         # Any token may be a far one, so all go where `inputs` has that: last.

@@ -24,10 +24,6 @@ class RowOp(Op):
     @abstractmethod
     def row_elements(self) -> int: ...
 
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
-
     def size(self, case: Case) -> Size:
         return Size(case.rows)
 
@@ -48,6 +44,3 @@ class RowOp(Op):
         # Both sides round once, from float32 values that differ: two units in the last place.
         limits = torch.finfo(self.torch_dtype)
         return 2 * limits.eps * expected.abs().clamp(min=limits.smallest_normal)
-
-    def _normal(self, device: torch.device, *shape: int, scale: float = 1.0) -> torch.Tensor:
-        return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)

@@ -130,10 +130,6 @@ class Sampling(Op):
         named = tuple(name for name in USUAL if name in self.function)
         return ("temperature",) if self.function == "softmax" else named
 
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
-
     def size(self, case: Case) -> Size:
         return Size(case.rows)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from fib_apply.ops import attention_edges, fp8, sizes
-from fib_apply.ops.base import SMALL_LENGTH, Op, axes_of, scale_of, tensor_of
+from fib_apply.ops.base import SMALL_LENGTH, Op, axes_of, in_layout, scale_of, tensor_of
 from fib_apply.ops.edges import Edge
-from fib_apply.ops.gqa_decode import GqaDecode, attend_one, check_soft_cap
+from fib_apply.ops.gqa_decode import GqaDecode, attend_one, check_soft_cap, suffixes_of
 from fib_apply.ops.sizes import Case, Size
 from fib_apply.ops.traffic import ragged_attention
 
@@ -34,6 +34,7 @@ class SingleDecode(Op):
     kind = "gqa_single_decode"
     op_type = "gqa_single"
     bytes_moved = staticmethod(ragged_attention)
+    public_axes = ("num_qo_heads", "num_kv_heads", "head_dim")
     magnitudes = GqaDecode.magnitudes
     helpers = GqaDecode.helpers
 
@@ -64,14 +65,6 @@ class SingleDecode(Op):
         return MOST_SPLITS * self.num_qo_heads * (1 + self.head_dim)
 
     @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        names = ("num_qo_heads", "num_kv_heads", "head_dim")
-        if set(axes) != set(names):
-            return []
-        qo_heads, kv_heads, head_dim = (axes[name] for name in names)
-        return [cls(dtype, qo_heads, kv_heads, head_dim)]
-
-    @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
         return [
             (cls("bfloat16", 4, 1, 128), Case(1, (301,))),
@@ -88,8 +81,7 @@ class SingleDecode(Op):
     def case(self, axes: Mapping[str, int], stored: Mapping[str, Any]) -> Case:
         if not axes["kv_len"]:
             raise ValueError("there are no keys")
-        scalars = scale_of(stored)
-        return Case(1, (axes["kv_len"],), scalars=scalars)
+        return Case(1, (axes["kv_len"],), scalars=scale_of(stored))
 
     def ladder(self, traced: Sequence[Size], small: bool) -> list[Case]:
         longest = max(size.length for size in traced)
@@ -102,31 +94,25 @@ class SingleDecode(Op):
         return dataclasses.replace(case, lengths=(case.lengths[0] * 3 // 4 | 1,))
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        q = torch.empty(self.num_qo_heads, self.head_dim, dtype=self.torch_dtype, device=device)
-        shape = self.cache_shape(case.lengths[0])
-        return {
-            "q": q.normal_(std=magnitude),
-            "k": fp8.normal_cache(shape, self.paged.cache_dtype, device),
-            "v": fp8.normal_cache(shape, self.paged.cache_dtype, device),
-            "sm_scale": case.scalars.get("sm_scale", self.head_dim**-0.5),
-        }
+        sm_scale = case.scalars.get("sm_scale", self.head_dim**-0.5)
+        return self._normal_inputs(case, device, {"q": magnitude}, sm_scale=sm_scale)
 
     def edges(self, case: Case) -> Sequence[Edge]:
         return [attention_edges.low_scores(case, "q", "k"), attention_edges.outliers(case, "v")]
 
     def cache_shape(self, length: int) -> tuple[int, ...]:
-        return (*[length, self.num_kv_heads][:: 1 if self.layout == "NHD" else -1], self.head_dim)
+        return (*in_layout(self.layout, length, self.num_kv_heads), self.head_dim)
 
     def tolerance(self, name: str, expected: torch.Tensor) -> torch.Tensor:
         return self.paged.tolerance(name, expected)
 
     def _name(self) -> str:
         heads = f"h{self.num_qo_heads}_kv{self.num_kv_heads}_d{self.head_dim}"
-        return f"{self.kind}_{heads}{self.paged.suffixes}"
+        return f"{self.kind}_{heads}{suffixes_of(self)}"
 
     def _definition(self) -> dict[str, Any]:
         heads = tensor_of(self.dtype, "num_qo_heads", "head_dim")
-        leading = ["kv_len", "num_kv_heads"][:: 1 if self.layout == "NHD" else -1]
+        leading = in_layout(self.layout, "kv_len", "num_kv_heads")
         cache = tensor_of(fp8.declared(self.dtype, self.kv_dtype), *leading, "head_dim")
         scale = {"shape": None, "dtype": "float32"}
         return {

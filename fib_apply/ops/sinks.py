@@ -63,7 +63,7 @@ class _WithSinks(Op):
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
         inputs: dict[str, Any] = self._plain.inputs(case, device, magnitude)
-        return inputs | {"sinks": torch.randn(self.num_qo_heads, device=device) * 2 + 2}
+        return inputs | {"sinks": inputs["sinks"] * 2 + 2}
 
     def edges(self, case: Case) -> Sequence[Edge]:
         def rivalling(values: Values) -> None:

@@ -5,7 +5,8 @@ import torch
 
 from fib_apply.bench.harness.references import bound_op
 from fib_apply.data import Definition, load_json_file
-from fib_apply.ops.gemm import PERIOD, Gemm
+from fib_apply.ops.fp8 import PERIOD
+from fib_apply.ops.gemm import Gemm
 from fib_apply.ops.sizes import Case, Size
 from fib_apply.tracing.workloads import same_interface
 from tests.ops.exact_gemm import assert_product
