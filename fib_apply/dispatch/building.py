@@ -16,7 +16,7 @@ from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.dispatch import collecting
 from fib_apply.dispatch.active import once_a_gpu_is_used, optional
 from fib_apply.errors import Priority
-from fib_apply.evidence.table import Table, Winners
+from fib_apply.evidence.table import Table
 from fib_apply.ops.base import Op
 
 Builds = list[futures.Future[None]]
@@ -27,7 +27,10 @@ class Builder:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._winners = functools.lru_cache(1024)(table.winners)
-        self.measured_kinds = functools.cache(self._read_kinds)
+        # For a device: the kinds of the ops that have evidence on it.
+        self.measured_kinds = functools.cache(
+            lambda device: table.measured_kinds(hardware.identify(device).model)
+        )
         self._begun: set[Hashable] = set()
 
     def start_up(self, adapter: Adapter) -> None:
@@ -43,13 +46,19 @@ class Builder:
         from fib_apply.kernels.launch import background, catalog
 
         catalog.kernels()
-        arguments = (self._table.anew(), wanted, background.warm_up)
-        _start_ups.append(threading.Thread(None, _foresee, args=arguments, daemon=True))
-        _start_ups[-1].start()
+        table = self._table.anew()
+        ahead = Builder(table)
 
-    def _read_kinds(self, device: int) -> set[str]:
-        """Of the ops that have evidence on this GPU."""
-        return self._table.measured_kinds(hardware.identify(device).model)
+        @optional()
+        def build() -> None:
+            gpu = hardware.identify(torch.cuda.current_device())
+            if table.measured_kinds(gpu.model):
+                background.warm_up()
+                for op, form in table.foreseen(gpu.model, wanted):
+                    ahead._for_rows(op, form, gpu, Priority.FORESEEN)
+
+        _start_ups.append(threading.Thread(None, build, daemon=True))
+        _start_ups[-1].start()
 
     def first_seen(self, call: Call) -> None:
         """Hears of each new size, won or not: a server's first graph is often its largest."""
@@ -93,7 +102,17 @@ class Builder:
 
     def _for_rows(self, op: Op, form: Form, gpu: hardware.Gpu, priority: Priority) -> Builds:
         """What can be built without a call's tensors. Attention's binaries depend on those."""
-        return _for_rows(self._winners(gpu.model, op, form, 0), op, gpu, priority)
+        builds: Builds = []
+        for candidate, counts in self._winners(gpu.model, op, form, 0).items():
+            if candidate.solution:
+                builds.append(builders.start(candidate.solution))
+            elif op.foreseeable and gpu.arch != "cpu":
+                from fib_apply.kernels.launch import background, compile_server
+
+                facts = (candidate.name, op, candidate.config, gpu, counts)
+                work = functools.partial(compile_server.build_for_rows, *facts)
+                builds.append(background.submit(f"{candidate.digest} {facts}", work, priority))
+        return builds
 
     def _first(self, event: Hashable) -> bool:
         if len(self._begun) > 1 << 16:  # an op's constants may be new in every call
@@ -132,15 +151,6 @@ def wait_for_builds(timeout: float | None) -> bool:
     return not (futures.wait(builds, timeout).not_done or any(x.is_alive() for x in _start_ups))
 
 
-def _foresee(table: Table, wanted: Callable[[Op], bool], warm_up: Callable[[], None]) -> None:
-    with optional():
-        gpu = hardware.identify(torch.cuda.current_device())
-        if table.has_evidence(gpu.model):
-            warm_up()
-            for op, form in table.foreseen(gpu.model, wanted):
-                _for_rows(table.winners(gpu.model, op, form), op, gpu, Priority.FORESEEN)
-
-
 def _load(candidate: Candidate) -> Builds:
     """Import a dataset's solution, or if that takes long, have another thread do that."""
     if not candidate.solution:
@@ -149,17 +159,3 @@ def _load(candidate: Candidate) -> Builds:
         with contextlib.suppress(builders.BuildError):  # raised again when it is chosen
             builders.load(candidate.solution)
     return [build]
-
-
-def _for_rows(winners: Winners, op: Op, gpu: hardware.Gpu, priority: Priority) -> Builds:
-    builds: Builds = []
-    for candidate, counts in winners.items():
-        if candidate.solution:
-            builds.append(builders.start(candidate.solution))
-        elif op.foreseeable and gpu.arch != "cpu":
-            from fib_apply.kernels.launch import background, compile_server
-
-            facts = (candidate.name, op, candidate.config, gpu, counts)
-            work = functools.partial(compile_server.build_for_rows, *facts)
-            builds.append(background.submit(f"{candidate.digest} {facts}", work, priority))
-    return builds

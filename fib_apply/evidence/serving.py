@@ -71,11 +71,10 @@ class _Machine:
         )
 
     def adapted(self, op: Op, form: Form) -> Iterator[str]:
-        sweeps = self._table.lineup(self._gpu_model, op, form).sweeps
-        pairs = [pair for sweep in sweeps for pair in sweep]
-        undecided = {candidate.name for candidate, _ in pairs if candidate.solution}
-        points = {point for _, curve in pairs for point in curve.points}
-        lengths_vary = any(curve.longest > 1 for _, curve in pairs)
+        lineup = self._table.lineup(self._gpu_model, op, form)
+        sweeps, points = lineup.sweeps, lineup.points
+        undecided = {candidate.name for candidate in lineup.curves if candidate.solution}
+        lengths_vary = any(curve.longest > 1 for curve in lineup.curves.values())
         captured = functools.cache(lambda size: table.best(sweeps, size, True, self._margin))
         seen = set()
         for size in telling_sizes(points, lengths_vary, "graph" in form.flags) if points else ():

@@ -6,9 +6,8 @@ import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from fib_apply import hardware, settings
 from fib_apply.adapters.base import Call, Form
@@ -32,40 +31,50 @@ MOST_LINEUPS = 1024  # an op's constants, such as a norm's eps, may be new in ev
 MOST_MISSED = 64  # ops without evidence for which the cause is looked up
 
 
-class Lineup(NamedTuple):
-    """All that was measured for one form of an op."""
+@dataclass
+class Lineup:
+    """All that was measured for one form of an op, and what that chooses."""
 
     sweeps: list[Sweep]
     winners: list[Candidate]  # those of the most sizes first
     barred: Verdicts  # the rest, which may serve at no size
+    margin: float = 1.0
 
-
-class _Fastest:
-    """Remembers a lineup's choices, which are the same for all rows between two measured sizes."""
-
-    def __init__(self, sweeps: Sequence[Sweep], margin: float) -> None:
-        self._sweeps, self._margin = sweeps, margin
-        self._rows = sorted({n for sweep in sweeps for _, curve in sweep for n, _ in curve.points})
+    def __post_init__(self) -> None:
+        self.curves = dict(itertools.chain(*self.sweeps))
+        self.points = {point for curve in self.curves.values() for point in curve.points}
+        self.rows = sorted({rows for rows, _ in self.points})
         self._chosen: dict[Hashable, Choice] = {}
 
-    def at(self, size: Size) -> Choice:
-        place = bisect.bisect_left(self._rows, size.rows), bisect.bisect(self._rows, size.rows)
+    def fastest(self, size: Size) -> Choice:
+        """Remembered, since it is the same for all rows between two measured sizes."""
+        place = bisect.bisect_left(self.rows, size.rows), bisect.bisect(self.rows, size.rows)
         key = place, size[1:], frozenset(switched_off)
         if key not in self._chosen:
-            verdicts = weigh_modes(self._sweeps, size, self._margin)
+            verdicts = weigh_modes(self.sweeps, size, self.margin)
             self._chosen[key] = Choice(*map(ranges.fastest, verdicts))
         return self._chosen[key]
 
     def rows_alike(self, size: Size) -> range:
-        choice = self.at(size)
+        choice = self.fastest(size)
 
         def reach(counts: Iterable[int], otherwise: int) -> int:
-            changes = (n for n in counts if self.at(size._replace(rows=n)) != choice)
+            changes = (n for n in counts if self.fastest(size._replace(rows=n)) != choice)
             return next(changes, otherwise)
 
-        near = sorted({n + step for n in self._rows for step in (-1, 0, 1)} - {0})
+        near = sorted({n + step for n in self.rows for step in (-1, 0, 1)} - {0})
         below = reach((n for n in reversed(near) if n < size.rows), 0)
         return range(below + 1, reach((n for n in near if n > size.rows), sys.maxsize))
+
+    def covers(self, size: Size, captured: bool) -> bool:
+        return any(curve.support(size, captured) for curve in self.curves.values())
+
+    def beyond_evidence(self, size: Size, captured: bool) -> Candidate | None:
+        """The first winner that can serve, unless there is evidence for this size."""
+        if self.covers(size, captured):
+            return None
+        usable = (each for each in self.winners if self.curves[each].capturable or not captured)
+        return next((each for each in usable if each.digest not in switched_off), None)
 
 
 class Table:
@@ -88,9 +97,6 @@ class Table:
         self.failures, self._failed = failures or Failures(self._own.root), len(failed_here)
         self._findings = functools.lru_cache(MOST_LINEUPS)(self._read_findings)
         self.lineup = functools.lru_cache(MOST_LINEUPS)(self._line_up)
-        self._fastest = functools.lru_cache(MOST_LINEUPS)(
-            lambda *which: _Fastest(self.lineup(*which).sweeps, margin)
-        )
         self._solution = functools.cache(
             lambda name: None if is_shipped(name) else self._own.solution(name)
         )
@@ -103,8 +109,7 @@ class Table:
         return Table(self._own, self.margin, self._configs, self._readers[-1], self.failures)
 
     def choose(self, call: Call) -> Choice:
-        name, gpu = call.op.name, hardware.identify(call.device)
-        config = self._configs.get(name)
+        config = self._configs.get(call.op.name)
         if config is None:
             return Choice()
         if withheld(call.op):
@@ -113,32 +118,19 @@ class Table:
                 f"seed. Set {settings.SAMPLING}=1 to allow that."
             )
             return Choice()
-        form = call.form._replace(flags=tuple(call.form.flags))
         if self._failed != len(failed_here):
             self._failed = len(failed_here)
             self.lineup.cache_clear()
-            self._fastest.cache_clear()
-        sweeps, winners, barred = self.lineup(gpu.model, call.op, form)
-        for each in barred:
-            if barred[each] == ranges.DIFFERED:
-                self.failures.remind(each, self.failures.baseline(form))
-            if barred[each] == ranges.BANNED:
-                self._own.bans.remind(each.name)
-        unexplained = len(self._missed) < MOST_MISSED and (call.op, form) not in self._missed
-        if not sweeps and unexplained and not self._autotunes:
-            self._missed.add((call.op, form))
-            absence.warn(self._readers, gpu, name, call.op.constants, form)
-        if sweeps and not self._autotunes and self._unmounted:
-            warn_once(f"{self._unmounted}, so only the shipped evidence counts, and no ban does.")
-        choice = self._fastest(gpu.model, call.op, form).at(call.size)
+        lineup = self._lineup_for(call)
+        self._say_what_is_missing(call, lineup)
+        choice = lineup.fastest(call.size)
         if config.on_miss_policy == "use_def_best":
-            eager, captured = (
-                chosen or _beyond_evidence(sweeps, winners, call.size, mode)
-                for chosen, mode in zip(choice, (False, True), strict=True)
+            choice = Choice(
+                choice.eager or lineup.beyond_evidence(call.size, False),
+                choice.captured or lineup.beyond_evidence(call.size, True),
             )
-            choice = Choice(eager, captured)
-        names = (each.name if each else baseline_of(form) for each in choice)
-        logger.debug("fib_apply: %s at %s: %s, or %s if captured", name, call.size, *names)
+        names = (each.name if each else baseline_of(call.form) for each in choice)
+        logger.debug("fib_apply: %s at %s: %s, or %s if captured", call.op.name, call.size, *names)
         return choice
 
     def rows_alike(self, call: Call) -> range:
@@ -147,51 +139,42 @@ class Table:
             return range(1, sys.maxsize)
         if config.on_miss_policy == "use_def_best":  # which tells a loss from a lack of evidence
             return range(call.size.rows, call.size.rows + 1)
-        return self._fastest(*_subject(call)).rows_alike(call.size)
+        return self._lineup_for(call).rows_alike(call.size)
 
     def lacks(self, call: Call) -> bool:
         """Whether measuring might change the choice: no current evidence bears on the call."""
         if self._configs.get(call.op.name) is None or withheld(call.op):
             return False
-        sweeps, _, barred = self.lineup(*_subject(call))
-        curves = [curve for sweep in sweeps for _, curve in sweep]
-        if not curves:  # a failure or a ban is a verdict too
-            return all(each.objection in (CHANGED, ABSENT) for each in barred.values())
-        return not any(curve.support(call.size, True) for curve in curves)
+        lineup = self._lineup_for(call)
+        if not lineup.curves:  # a failure or a ban is a verdict too
+            return all(each.objection in (CHANGED, ABSENT) for each in lineup.barred.values())
+        return not lineup.covers(call.size, True)
 
     def measured_below(self, call: Call) -> int:
         """The most rows, short of the call's, for which no evidence is lacking. At least 1."""
-        sweeps = self.lineup(*_subject(call)).sweeps
-        counts = {rows for sweep in sweeps for _, curve in sweep for rows, _ in curve.points}
-        smaller = (call.size._replace(rows=n) for n in counts if n < call.size.rows)
-        return max((x.rows for x in smaller if not self.lacks(replace(call, size=x))), default=1)
-
-    @functools.cached_property
-    def _unmounted(self) -> str:
-        return absence.why_unmounted(self._own.root)
+        lineup = self._lineup_for(call)
+        smaller = (call.size._replace(rows=n) for n in lineup.rows if n < call.size.rows)
+        return max((each.rows for each in smaller if lineup.covers(each, True)), default=1)
 
     def winners(self, gpu_model: str, op: Op, form: Form, capacity: int = 0) -> Winners:
         """Those to build ahead: what is chosen at the measured sizes, the most often first."""
         config = self._configs.get(op.name)
         if config is None or withheld(op):
             return {}
-        subject = gpu_model, op, form._replace(flags=tuple(form.flags))
-        sweeps, fastest = self.lineup(*subject).sweeps, self._fastest(*subject)
-        points = {point for sweep in sweeps for _, curve in sweep for point in curve.points}
+        lineup = self.lineup(gpu_model, op, form)
+        points = lineup.points
         if capacity:  # a graph's choice does not depend on the length
-            points = {(rows, UNKNOWN_LENGTH) for rows, _ in points}
+            points = {(rows, UNKNOWN_LENGTH) for rows in lineup.rows}
         elif all(length == 1 for _, length in points):  # between these, binaries may differ
-            most = max((rows for rows, _ in points), default=0)
-            points |= {(1 << power, 1) for power in range(most.bit_length())}
+            most = max(lineup.rows, default=0)
+            points = points | {(1 << power, 1) for power in range(most.bit_length())}
         chosen = defaultdict(list)
         for rows, length in sorted(points):
-            for candidate in filter(None, dict.fromkeys(fastest.at(Size(rows, length, capacity)))):
+            choice = lineup.fastest(Size(rows, length, capacity))
+            for candidate in filter(None, dict.fromkeys(choice)):
                 chosen[candidate].append(rows)
         ranked = sorted(chosen, key=lambda each: -len(chosen[each]))
         return {each: chosen[each] for each in config.ahead(ranked)}
-
-    def has_evidence(self, gpu_model: str) -> bool:
-        return any(reader.measured_ops(gpu_model) for reader in self._readers)
 
     def measured_kinds(self, gpu_model: str) -> set[str]:
         return {op.get("kind", "") for each in self._readers for op in each.measured_ops(gpu_model)}
@@ -206,6 +189,28 @@ class Table:
                 if (own or op.draws) and wanted(op) and not withheld(op):
                     forms = {each.evidence.form: None for each in self._findings(gpu_model, op)}
                     yield from ((op, form) for form in forms if form != REFERENCE)
+
+    def _lineup_for(self, call: Call) -> Lineup:
+        return self.lineup(hardware.identify(call.device).model, call.op, call.form)
+
+    def _say_what_is_missing(self, call: Call, lineup: Lineup) -> None:
+        op, form = call.op, call.form
+        for candidate, verdict in lineup.barred.items():
+            if verdict == ranges.DIFFERED:
+                self.failures.remind(candidate, self.failures.baseline(form))
+            if verdict == ranges.BANNED:
+                self._own.bans.remind(candidate.name)
+        if self._autotunes:
+            return
+        if lineup.sweeps and self._unmounted:
+            warn_once(f"{self._unmounted}, so only the shipped evidence counts, and no ban does.")
+        if not lineup.sweeps and len(self._missed) < MOST_MISSED and (op, form) not in self._missed:
+            self._missed.add((op, form))
+            absence.warn(self._readers, hardware.identify(call.device), op.name, op.constants, form)
+
+    @functools.cached_property
+    def _unmounted(self) -> str:
+        return absence.why_unmounted(self._own.root)
 
     def _read_findings(self, gpu_model: str, op: Op) -> list[Finding]:
         """Sweeps come newest first, and the user's before the shipped ones."""
@@ -241,7 +246,7 @@ class Table:
             for each in measured:
                 if newest.setdefault((name, each.rows, each.length), each.sweep) == each.sweep:
                     results.append(((each.rows, each.length), candidate, each))
-        return Lineup([*sweeps.values()], ranges.winners(results, self.margin), barred)
+        return Lineup([*sweeps.values()], ranges.winners(results, self.margin), barred, self.margin)
 
     def _candidate(self, name: str, measured: Sequence[Evidence]) -> Candidate:
         solution_names[measured[0].digest] = name
@@ -291,20 +296,3 @@ def _candidates(sweeps: Sequence[Sweep]) -> list[Measured]:
 def withheld(op: Op) -> str:
     allowed = not op.draws or settings.toggle(settings.SAMPLING)
     return "" if allowed else f"token draws need {settings.SAMPLING}=1"
-
-
-def _beyond_evidence(
-    sweeps: Sequence[Sweep], winners: Sequence[Candidate], size: Size, captured: bool
-) -> Candidate | None:
-    """The first winner that can serve, unless there is evidence for this size."""
-    curves = dict(pair for sweep in sweeps for pair in sweep)
-    if any(curve.support(size, captured) for curve in curves.values()):
-        return None
-    usable = (each for each in winners if curves[each].capturable or not captured)
-    return next((each for each in usable if each.digest not in switched_off), None)
-
-
-def _subject(call: Call) -> tuple[str, Op, Form]:
-    """What a lineup is kept under."""
-    form = call.form._replace(flags=tuple(call.form.flags))
-    return hardware.identify(call.device).model, call.op, form

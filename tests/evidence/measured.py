@@ -71,7 +71,8 @@ class Dataset:
 def chooser(dataset, margin=1.02, op=NORM["op"], form=NORM["form"]):
     """A function from a size to its choice. It reads the evidence once."""
     table, op = Table(dataset.root, margin), ops.from_constants(op)
-    return lambda *size: table.choose(Call(op, Form(*form), Size(*size), CPU_INDEX))
+    form = Form(form[0], tuple(form[1]), form[2])
+    return lambda *size: table.choose(Call(op, form, Size(*size), CPU_INDEX))
 
 
 def names_in(choice):
