@@ -25,11 +25,10 @@ from fib_apply.evidence import absence
 from fib_apply.evidence.config import ApplyConfig, ApplyConfigRegistry
 from fib_apply.evidence.definitions import find_definition
 from fib_apply.evidence.entry import Entry
-from fib_apply.evidence.failures import fallback_baseline, switched_off
+from fib_apply.evidence.failures import fallback_baseline, switch_off
 from fib_apply.evidence.ranking import Barred, Ranking
 from fib_apply.evidence.reader import EvidenceReader
 from fib_apply.log import summarise, warn_once
-from fib_apply.tracing.runtime import save_with
 
 _UNFIT = "the arguments are not the definition's"
 Fallback = Callable[..., Any]
@@ -170,12 +169,10 @@ class Dispatcher:
         route = ShapeRoute((choose(False), choose(True)), device=index)
         route.requires_grad = any(getattr(value, "requires_grad", False) for value in values)
         exempt = any(each and draws(definition, each) for each in route.entries)
-        if self._safeguards and baseline and any(route.entries) and not exempt:
-            checks = self._safeguards.checks_for((baseline, index, len(values)))
-            differed = functools.partial(self._differed, baseline)
-            period = self._safeguards.period
+        if (safeguards := self._safeguards) and baseline and any(route.entries) and not exempt:
+            checks = safeguards.checks_for((baseline, index, len(values)))
             route.trial = Trial(
-                definition, route.entries, index, checks, period, self._recover, differed
+                definition, route.entries, index, checks, safeguards, baseline, self._routes.clear
             )
             return self._routes.setdefault(key, route)
         try:
@@ -214,12 +211,6 @@ class Dispatcher:
             failures.remind(each.candidate, baseline)
         return digests
 
-    def _differed(self, baseline: str, candidate: Candidate, fault: str, values: Values) -> None:
-        assert self._safeguards
-        root = save_with(self._reader.root, lambda tracing: tracing.collect(self._name, values, {}))
-        self._safeguards.failures.add(candidate, baseline, self._name, fault, root)
-        self._routes.clear()
-
     def _ranking(
         self, definition: Definition, config: ApplyConfig, device: int, values: Values
     ) -> Ranking:
@@ -244,13 +235,8 @@ class Dispatcher:
                 cause=f"apply {self._name} {type(error).__name__}",
             )
             return "apply failed"
-        switched_off.add(culprit.digest)
+        switch_off(culprit, error)
         self._routes.clear()
-        warn_once(
-            f"solution {culprit.name} failed ({summarise(error)}), so it is switched "
-            "off. `fib-apply run` checks it again.",
-            cause=culprit.digest,
-        )
         return FAILED
 
 

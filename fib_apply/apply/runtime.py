@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from fib_apply import settings
@@ -14,11 +13,10 @@ from fib_apply.dispatch.switch import Switch
 from fib_apply.tracing.runtime import save_with
 
 if TYPE_CHECKING:
-    from fib_apply.adapters.base import Call, Tensors
+    from fib_apply.adapters.base import Call
     from fib_apply.apply.dispatcher import Dispatcher
     from fib_apply.candidates.candidate import Choice
     from fib_apply.data import TraceSet
-    from fib_apply.dispatch.route import Route
     from fib_apply.dispatch.safeguards import Safeguards
     from fib_apply.evidence.config import ApplyConfig, ApplyConfigRegistry
     from fib_apply.evidence.reader import EvidenceReader
@@ -73,15 +71,9 @@ class ApplyRuntime(Switch):
 
     @functools.cached_property
     def safeguards(self) -> Safeguards | None:
-        from fib_apply.dispatch.building import Builder
         from fib_apply.dispatch.safeguards import Safeguards
 
-        return Safeguards(Builder(self._table), self._table.failures, self._save_workload)
-
-    def _save_workload(self, route: Route, context: Any, tensors: Tensors) -> Path | None:
-        """Trace a call that failed its check. Returns where."""
-        route.calls = 1
-        return save_with(self._reader.root, lambda tracing: tracing(route, context, tensors))
+        return Safeguards(self._table, functools.partial(save_with, self._reader.root))
 
     def dispatch(
         self,

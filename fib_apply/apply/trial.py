@@ -11,9 +11,11 @@ from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.data import Definition
 from fib_apply.dispatch import building, verifying
 from fib_apply.dispatch.probation import Checks, Probation, Values
+from fib_apply.dispatch.safeguards import Safeguards
 from fib_apply.dispatch.saved_call import MOST_BYTES
 from fib_apply.errors import Priority
 from fib_apply.evidence.entry import Entry
+from fib_apply.evidence.failures import switch_off
 
 
 class Trial(Probation):
@@ -23,14 +25,15 @@ class Trial(Probation):
         entries: Sequence[Entry | None],
         device: int,
         checks: Callable[[Candidate], Checks],
-        period: int,
-        raised: Callable[[Candidate, Exception], object],
-        differed: Callable[[Candidate, str, Values], None],
+        safeguards: Safeguards,
+        baseline: str,
+        choose_again: Callable[[], None],
     ) -> None:
-        self._definition, self._raised, self._differed = definition, raised, differed
+        self._definition, self._safeguards = definition, safeguards
+        self._baseline, self._choose_again = baseline, choose_again
         self._entries = {each.candidate: each for each in entries if each}
         choice = Choice(*(each.candidate if each else None for each in entries))
-        super().__init__(definition.name, choice, device, checks, period)
+        super().__init__(definition.name, choice, device, checks, safeguards.period)
 
     def prepare(self, candidate: Candidate, values: Values) -> Serve:
         return serve_of(self._entries[candidate], values, wait=False)
@@ -43,10 +46,15 @@ class Trial(Probation):
         return lambda *pair: general(*pair) and (verifying.by_op(op) if op else general)(*pair)
 
     def raised(self, candidate: Candidate, error: Exception) -> None:
-        self._raised(candidate, error)
+        switch_off(candidate, error)
+        self._choose_again()
 
     def differed(self, candidate: Candidate, fault: str, values: Values) -> None:
-        self._differed(candidate, fault, values)
+        name = self._definition.name
+        self._safeguards.bar(
+            candidate, self._baseline, name, fault, lambda to: to.collect(name, values, {})
+        )
+        self._choose_again()
 
     def written(self, values: Values) -> list[Region]:
         """Inputs count too: a fallback may change one that a solution spares."""

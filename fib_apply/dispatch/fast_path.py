@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fib_apply import torch_internals
 from fib_apply.adapters.base import Reading
 from fib_apply.dispatch.route import MISSED, Route, Variant
 
@@ -43,13 +44,10 @@ class FastPath:
     """Those of one site. They keep no tensor alive."""
 
     def __init__(
-        self,
-        is_capturing: Callable[[], bool],
-        recover: Callable[[Route, Exception], None],
-        fallback: Callable[..., Any],
+        self, recover: Callable[[Route, Exception], None], fallback: Callable[..., Any]
     ) -> None:
         self.by_size: dict[int, Repeat] = {}  # of the first argument, in bytes
-        self._site = is_capturing, recover, fallback
+        self._site = torch_internals.is_capturing, recover, fallback
 
     def expect(self, route: Route, args: Arguments, kwargs: Keywords, reading: Reading) -> None:
         with contextlib.suppress(Exception):  # such calls are always read in full

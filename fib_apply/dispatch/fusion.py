@@ -7,7 +7,7 @@ and if the next call finds that the graph has not grown since, that node gets a 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +22,7 @@ from fib_apply.candidates.candidate import Candidate
 from fib_apply.dispatch import active, capture, graph_nodes
 from fib_apply.dispatch.probation import FAILED
 from fib_apply.errors import Building, Declined
-from fib_apply.evidence.failures import switched_off
-from fib_apply.log import summarise, warn_once
+from fib_apply.evidence.failures import switch_off, switched_off
 
 # Tracing follows a shape's calls through a warm-up and a capture. Beside apply, where that would
 # delay requests, it follows only a model's first layers.
@@ -136,13 +135,8 @@ def _merged(links: Sequence[Link], tip: graph_nodes.Tip) -> tuple[Tensor | None]
         route.decline(str(reason) if isinstance(reason, Declined) else "memory is short")
         return None
     except Exception as error:
-        switched_off.add(candidate.digest)
+        switch_off(candidate, error, "Its calls stay separate. Please report this.")
         route.decline(FAILED)
-        warn_once(
-            f"solution {candidate.name} failed ({summarise(error)}), so it is switched off and "
-            "its calls stay separate. Please report this.",
-            cause=candidate.digest,
-        )
         return None
     route.hits += not trial
     return (adapter.returned(last, results),)
@@ -198,7 +192,11 @@ def _rehearse(site: Any, call: Call, links: Sequence[Link], serve: Serve, inputs
     sites = {each.adapter.name: each for each in active.sites}
 
     def serving(step: Step, merge: Serve) -> Callable[..., Any]:
-        return lambda *args, **kwargs: merge(*_read(sites[step.adapter.name], args, kwargs))
+        def captured(*args: Any, **kwargs: Any) -> Any:
+            _, context, tensors = sites[step.adapter.name].read(*args, **kwargs)
+            return merge(context, *tensors)
+
+        return captured
 
     def chain() -> None:
         new.extend(site.adapter.separately([serving(*link) for link in links], op, ours))
@@ -208,25 +206,14 @@ def _rehearse(site: Any, call: Call, links: Sequence[Link], serve: Serve, inputs
     with capture.aside(call.device), torch.no_grad():
         ours, theirs = (_sample(op, inputs) for _ in range(2))
         expected = outputs(op, theirs, site.original(op, theirs))
-        with _trying(site.adapter.name, serve):
+        _thread.on_trial = site.adapter.name, serve
+        try:
             graph_nodes.replay_once(call.device, chain)
+        finally:
+            _thread.on_trial, _thread.merged = None, ()
         for name, got in outputs(op, ours, new).items():
             if op.disagrees(name, got, expected[name]):
                 raise RuntimeError(f"its {name} is not that of the separate calls")
-
-
-def _read(site: Any, args: Any, kwargs: Any) -> Tensors:
-    _, context, tensors = site.read(*args, **kwargs)
-    return context, *tensors
-
-
-@contextlib.contextmanager
-def _trying(name: str, serve: Serve) -> Iterator[None]:
-    _thread.on_trial = name, serve
-    try:
-        yield
-    finally:
-        _thread.on_trial, _thread.merged = None, ()
 
 
 def _sample(op: Any, inputs: Tensors) -> Tensors:

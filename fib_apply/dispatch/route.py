@@ -17,8 +17,8 @@ from fib_apply.dispatch import active, fusion, verifying
 from fib_apply.dispatch.probation import FAILED, Probation, Values
 from fib_apply.dispatch.safeguards import Safeguards
 from fib_apply.errors import Declined, DrawFailed
-from fib_apply.evidence.failures import switched_off
-from fib_apply.log import summarise, warn_once
+from fib_apply.evidence.failures import switch_off, switched_off
+from fib_apply.log import summarise
 
 MISSED = object()
 MOST_VARIANTS = 16
@@ -94,9 +94,6 @@ class Route:
 
     def settled(self, tensors: Tensors) -> Variant | None:
         """The variant for these tensors, if nothing is left to do but count and serve them."""
-        if self.call and not self.live:
-            _require_plain(tensors)
-            return guard_of(tensors, self.adapter.free_axes(self.call)), _missing, _missing
         return None if self.record or self.remembering else self._variant(tensors)
 
     def trace(self, context: Any, tensors: Tensors) -> None:
@@ -208,14 +205,16 @@ class _Trial(Probation):
         return verifying.by_op(self._call.op)
 
     def raised(self, candidate: Candidate, error: Exception) -> None:
-        _switch_off(self._call, candidate, error)
+        switch_off(candidate, error)
         active.refresh()
 
     def differed(self, candidate: Candidate, fault: str, values: Values) -> None:
-        call, failures = self._call, self._safeguards.failures
-        suspect = Route(self._adapter, call, Choice(), None)
-        root = self._safeguards.save_workload(suspect, values[0], values[1:])
-        failures.add(candidate, failures.baseline(call.form), call.op.name, fault, root)
+        call, suspect = self._call, Route(self._adapter, self._call, Choice(), None)
+        suspect.calls = 1
+        baseline = self._safeguards.failures.baseline(call.form)
+        self._safeguards.bar(
+            candidate, baseline, call.op.name, fault, lambda to: to(suspect, values[0], values[1:])
+        )
         active.refresh()
 
 
@@ -251,12 +250,7 @@ def _switch_off(call: Call, candidate: Candidate, error: Exception) -> None:
             f"solution {candidate.name} failed ({summarise(error)}). The original does not take "
             f"over, since all ranks must draw alike. Unset {settings.SAMPLING} on all of them."
         ) from error
-    switched_off.add(candidate.digest)
-    warn_once(
-        f"solution {candidate.name} failed ({summarise(error)}), so it is switched off and "
-        "the original serves its calls. `fib-apply run` checks it again.",
-        cause=candidate.digest,
-    )
+    switch_off(candidate, error)
 
 
 def _missing(*_: Any) -> Any:

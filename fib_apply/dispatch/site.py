@@ -44,7 +44,7 @@ class Site:
         self._safeguards: Safeguards | None = None
         self.routes: dict[Hashable, Route] = {}  # several keys may share one
         self._spans: Spans | None = None
-        self.fast_path = FastPath(torch_internals.is_capturing, self.recover, self.fallback())
+        self.fast_path = FastPath(self.recover, self.fallback())
         self._choices: dict[Hashable, Choice] = {}  # keys that differ in a scale share one
         self._hits = self._misses = self._retired_calls = 0
         self._declines: Counter[str] = Counter()
@@ -79,14 +79,17 @@ class Site:
         """Some site has met a new shape."""
 
     def counts(self) -> tuple[int, int, Counter[str]]:
-        """Hits, misses, and declined calls by reason."""
+        """Hits, misses, and declined calls by reason. Each capture asks, so it must be quick."""
         hits, misses, declines = self._hits, self._misses, self._declines.copy()
         for route in {*self.routes.values(), self._ever_new}:
-            declined = Counter({route.refusal: route.calls} if route.refusal else route.declines)
+            missed = route.calls - route.hits
+            declined = {route.refusal: route.calls} if route.refusal else route.declines or {}
+            for reason, count in [*declined.items()]:
+                declines[reason] += count
+                missed -= count
             hits += route.hits
-            misses += route.calls - route.hits - declined.total() if self.choose else 0
-            declines += declined
-        return hits, misses, declines
+            misses += missed if self.choose else 0
+        return hits, misses, +declines
 
     def retire_routes(self) -> None:
         self._hits, self._misses, self._declines = self.counts()
@@ -150,9 +153,6 @@ class Site:
                     if result is not MISSED:
                         route.hits += 1
                         return result
-                elif route.span and route.calls % REPEAT_PERIOD in REPEAT_CALLS:
-                    # A sampler runs once a step, so that reading it finds every cache cold.
-                    expect(route, args, kwargs, (key, context, tensors))
             except Due as due:
                 probation = due.probation
             except Exception as error:
@@ -218,7 +218,7 @@ class Site:
         return self.routes.setdefault(key, route)
 
     def _choice(self, call: Call) -> Choice:
-        key = (call.op, call.form.backend, *call.form.flags, call.size, call.device)
+        key = (call.op, call.form, call.size, call.device)
         if (choice := self._choices.get(key)) is None:
             choice = self._choices[key] = self.choose(call) if self.choose else Choice()
         return choice

@@ -58,6 +58,17 @@ solution_names: dict[str, str] = {}  # by digest
 kept_off: set[tuple[str, str]] = set()  # the name and the cause, once a call has gone without it
 
 
+def switch_off(
+    candidate: Candidate, error: Exception, advice: str = "`fib-apply run` checks it again."
+) -> None:
+    """For the rest of this process. Whoever has chosen it must then choose again."""
+    switched_off.add(candidate.digest)
+    warn_once(
+        f"solution {candidate.name} failed ({summarise(error)}), so it is switched off. {advice}",
+        cause=candidate.digest,
+    )
+
+
 class Failures:
     """Kept in the cache and in the dataset, since either may be read-only or short-lived."""
 

@@ -93,11 +93,9 @@ class _LinearSite(Site):
             self._lift()
 
     def _earned(self) -> int:
-        """The hits, and the calls that wait to become such. `counts` is too slow for a capture."""
-        routes = [*self.routes.values()]
-        declines = filter(None, [self._declines, *(route.declines for route in routes)])
-        waiting = sum(each.get(FIRST, 0) + each.get(BUILDING, 0) for each in declines)
-        return self._hits + sum(route.hits for route in routes) + waiting
+        """The hits, and the calls that wait to become such."""
+        hits, _, declines = self.counts()
+        return hits + declines[FIRST] + declines[BUILDING]
 
     def _lift(self) -> None:
         undo, self._undo = self._undo, None

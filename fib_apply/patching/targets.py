@@ -31,8 +31,6 @@ class Patch(NamedTuple):
 
 _PARTIALS = (functools.partial, functools.partialmethod)
 _patches: list[Patch] = []
-# `run_return_lse` and its like hold the original inside a partial, so they are replaced whole.
-_partials: list[tuple[Any, Any]] = []
 
 
 def patch(host: Host) -> None:
@@ -62,20 +60,20 @@ def _patch(chosen: Sequence[Adapter]) -> None:
                 "unmodified. Upgrade fib_apply.",
                 cause=summarise(error),  # a submodule that raises holds several
             )
-    for owner, original, wrapper in _patches:
+    # `run_return_lse` and its like hold the original inside a partial, so they are replaced whole.
+    for owner, original, wrapper in [*_patches]:
         for value in vars(owner).values():
             if type(value) in _PARTIALS and value.func is original:
-                _partials.append((value, type(value)(wrapper, *value.args, **value.keywords)))
-    _replace([(each.original, each.wrapper) for each in _patches] + _partials)
+                partial = type(value)(wrapper, *value.args, **value.keywords)
+                _patches.append(Patch(owner, value, partial))
+    _replace([(each.original, each.wrapper) for each in _patches])
     active.refresh()
     after_bench_patches(_warn_of_overlaps)
 
 
 def restore() -> None:
-    pairs = [(each.original, each.wrapper) for each in _patches] + _partials
-    _replace([(wrapper, original) for original, wrapper in pairs])
+    _replace([(each.wrapper, each.original) for each in _patches])
     _patches.clear()
-    _partials.clear()
     while active.sites:
         site = active.sites.pop()
         site.configure(None, None)

@@ -65,16 +65,17 @@ def test_each_size_gets_its_own_choice_and_result(flashinfer, winning):
 
 
 @pytest.mark.parametrize(("first", "other", "counted"), [(9, 11, (1, 0)), (13, 16, (0, 1))])
-def test_a_new_size_is_a_repeat_whether_it_hits_or_misses(
+def test_a_new_size_opens_no_route_and_is_a_repeat_if_it_hits(
     flashinfer, winning, first, other, counted
 ):
     site = winning("top_k_mask_logits", logits(9), 4)
     for _ in range(max(REPEAT_CALLS)):
         flashinfer.top_k_mask_logits(logits(first), 4)
-    keys, (hits, misses, _) = {*site.routes}, site.counts()
+    before, (hits, misses, _) = {**site.routes}, site.counts()
     kept = flashinfer.top_k_mask_logits(x := logits(other), 4).isfinite()
     assert kept.equal(x >= x.topk(4).values[:, -1:])
-    assert {*site.routes} == keys
+    assert {*site.routes.values()} == {*before.values()}
+    assert len(site.routes) == len(before) + counted[1]  # a repeat is not even read
     assert site.counts()[:2] == (hits + counted[0], misses + counted[1])
 
 
