@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import orjson
 
 from fib_apply import settings
-from fib_apply.data import Definition, Solution, TraceSet, load_json_file
+from fib_apply.data import Definition, Solution, Trace, TraceSet, load_json_file
 from fib_apply.data.reader import NamedT, collector_paused
 from fib_apply.evidence import index, records
 from fib_apply.evidence.currency import Finding, Machine, finding_in
@@ -81,17 +82,14 @@ class EvidenceReader(ABC):
     def bans(self) -> Bans:
         return Bans(self.root)
 
-    @abstractmethod
     def gpu_models(self) -> list[str]:
         """Those that it has any evidence for."""
+        return sorted({str(orjson.loads(key)[0]) for key in self._keys() if key})
 
     def measured_ops(self, gpu_model: str) -> list[Mapping[str, Any]]:
         """The constants of each op that has evidence on this GPU model, current or not."""
         pairs = map(orjson.loads, filter(None, self._keys()))
         return [subject for gpu, subject in pairs if gpu == gpu_model and isinstance(subject, dict)]
-
-    def _keys(self) -> Iterable[str]:
-        return ()
 
     @abstractmethod
     def definition(self, name: str) -> Definition | None: ...
@@ -101,6 +99,9 @@ class EvidenceReader(ABC):
 
     @abstractmethod
     def _imported(self) -> int: ...
+
+    @abstractmethod
+    def _keys(self) -> Iterable[str]: ...
 
     @abstractmethod
     def _lines(self, key: str) -> Iterator[tuple[str, int, bytes]]:
@@ -117,20 +118,26 @@ class _InMemory(EvidenceReader):
     def solution(self, name: str) -> Solution | None:
         return self._dataset.get_solution(name)
 
-    def gpu_models(self) -> list[str]:
-        evaluations = (each.evaluation for each in itertools.chain(*self._dataset.traces.values()))
-        return sorted({str(x.fib_apply.get("gpu")) for x in evaluations if x and x.fib_apply})
-
     def _imported(self) -> int:
         return sum(trace.is_imported() for trace in itertools.chain(*self._dataset.traces.values()))
 
-    def _lines(self, key: str) -> Iterator[tuple[str, int, bytes]]:
-        gpu_model, subject = orjson.loads(key)
+    @functools.cached_property
+    def _by_key(self) -> dict[str, list[tuple[str, int, Trace]]]:
+        found = defaultdict(list)
         for name, traces in self._dataset.traces.items():
             for number, trace in enumerate(traces, 1):
-                ours = trace.evaluation and trace.evaluation.fib_apply
-                if ours and ours.get("gpu") == gpu_model and subject in (name, ours.get("op")):
-                    yield name, number, trace.model_dump_json().encode()
+                if ours := trace.evaluation and trace.evaluation.fib_apply:
+                    with contextlib.suppress(*UNREADABLE):
+                        found[index.key(ours["gpu"], name)].append((name, number, trace))
+                        found[index.key(ours["gpu"], ours["op"])].append((name, number, trace))
+        return dict(found)
+
+    def _keys(self) -> Iterable[str]:
+        return self._by_key
+
+    def _lines(self, key: str) -> Iterator[tuple[str, int, bytes]]:
+        for name, number, trace in self._by_key.get(key, ()):
+            yield name, number, trace.model_dump_json().encode()
 
 
 class _InFolder(EvidenceReader):
@@ -155,9 +162,6 @@ class _InFolder(EvidenceReader):
     @functools.cached_property
     def _files(self) -> dict[str, dict[str, Any]]:
         return index.evidence(self.root / "evidence") | index.evidence(self.root / "traces")
-
-    def gpu_models(self) -> list[str]:
-        return sorted({str(orjson.loads(key)[0]) for key in self._keys() if key})
 
     def _keys(self) -> Iterable[str]:
         return {key: None for summary in self._files.values() for key in summary["spans"]}
