@@ -4,7 +4,6 @@ Each solution is judged by its own records alone. So leaving out one that is nev
 no choice, and it is enough to put to apply's own code every size at which an answer can change.
 """
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from fib_apply import settings
 from fib_apply.adapters.base import Form
-from fib_apply.evidence import ranges, table
+from fib_apply.evidence import table
 from fib_apply.evidence.config import ApplyConfig
 from fib_apply.evidence.currency import Finding
 from fib_apply.evidence.definitions import find_definition, known_op
@@ -72,24 +71,21 @@ class _Machine:
 
     def adapted(self, op: Op, form: Form) -> Iterator[str]:
         lineup = self._table.lineup(self._gpu_model, op, form)
-        sweeps, points = lineup.sweeps, lineup.points
         undecided = {candidate.name for candidate in lineup.curves if candidate.solution}
         lengths_vary = any(curve.longest > 1 for curve in lineup.curves.values())
-        captured = functools.cache(lambda size: table.best(sweeps, size, True, self._margin))
-        seen = set()
-        for size in telling_sizes(points, lengths_vary, "graph" in form.flags) if points else ():
+        graph, seen = "graph" in form.flags, set()
+        for size in telling_sizes(lineup.points, lengths_vary, graph) if lineup.points else ():
             if not undecided:
                 return
             # With a known length, the capacity matters only through what a graph would get.
             if size.capacity and size.length != UNKNOWN_LENGTH:
-                alike = (size.rows, size.length, captured(size._replace(length=UNKNOWN_LENGTH)))
-                if alike in seen:
+                captured = lineup.fastest(size._replace(length=UNKNOWN_LENGTH)).captured
+                if (alike := (size.rows, size.length, captured)) in seen:
                     continue
                 seen.add(alike)
-            for verdicts in table.weigh_modes(sweeps, size, self._margin):
-                if candidate := ranges.fastest(verdicts):
-                    undecided.discard(candidate.name)
-                    yield candidate.name
+            for candidate in filter(None, lineup.fastest(size)):
+                undecided.discard(candidate.name)
+                yield candidate.name
 
     def by_name(self, name: str) -> Iterator[str]:
         if not (definition := find_definition(self._own, name)):

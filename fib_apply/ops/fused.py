@@ -253,11 +253,8 @@ class NormedGatedGemm(FusedGemm):
         ]
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        rows = {
-            n: self._normal(device, case.rows, self.k, scale=magnitude) for n in self.overwrites
-        }
-        drawn = self.product.inputs(case, device) | rows | {"weight": self._normal(device, self.k)}
-        return {name: drawn[name] for name in self.names[0]}
+        scales = dict.fromkeys(self.overwrites, magnitude)
+        return self._normal_inputs(case, device, scales, B=self.product.inputs(case, device)["B"])
 
     def edges(self, case: Case) -> Sequence[Edge]:
         return of_rows(case, "A", "residual")

@@ -169,14 +169,11 @@ class Sampling(Op):
         return inputs
 
     def edges(self, case: Case) -> Sequence[Edge]:
-        def shaped(normal: torch.Tensor) -> torch.Tensor:
-            return self.shaped(normal, case)
-
         cuts = self.thresholds and self.function != "softmax"
         # flashinfer follows that rule only for a small k.
         most_k = SMALL_K if self.rule == EXACT_K else self.vocab_size
         return [
-            *sampling_edges.of_scores(case, self.source, shaped),
+            *sampling_edges.of_scores(case, self.source, lambda x: self.shaped(x, case)),
             *(sampling_edges.of_thresholds(case, most_k) if cuts else ()),
             *(padding(case, self.source) if self.function == "softmax" else ()),
         ]

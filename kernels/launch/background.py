@@ -49,7 +49,7 @@ class _Client:
         self.builds: dict[str, Future[None]] = {}
         self.server: Connection | None = None
         self._priorities: dict[str, Priority] = {}
-        self._jobs: queue.SimpleQueue[CompileJob | Shares] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[CompileJob | Shares] = queue.SimpleQueue()
         self._start = functools.cache(threading.Thread(None, self._send, daemon=True).start)
         self._lock = threading.Lock()
 
@@ -58,24 +58,18 @@ class _Client:
             self._start()
             new = key not in self.builds
             build = self.builds.setdefault(key, Future())
-            if new and self._is_marked(key):
+            if new and self.target and os.path.exists(precompile.marker(self.target, key)):
                 build.set_result(None)
             elif new or (not build.done() and priority < self._priorities[key]):
                 self._priorities[key] = priority
                 cache = os.path.abspath(triton.knobs.cache.dir)
-                self._jobs.put(CompileJob(key, pickle.dumps(work), cache, priority))
+                self.jobs.put(CompileJob(key, pickle.dumps(work), cache, priority))
             return build
-
-    def share(self, shares: Shares) -> None:
-        self._jobs.put(shares)
-
-    def _is_marked(self, key: str) -> bool:
-        return bool(self.target) and os.path.exists(precompile.marker(self.target, key))
 
     def _send(self) -> None:
         while True:
             try:
-                job = self._jobs.get(timeout=IDLE_SECONDS if self.server else None)
+                job = self.jobs.get(timeout=IDLE_SECONDS if self.server else None)
             except queue.Empty:
                 if self.server and all(each.done() for each in [*self.builds.values()]):
                     with contextlib.suppress(OSError):
@@ -158,12 +152,12 @@ def submit(key: str, work: Callable[[Any], None], priority: Priority) -> Future[
 
 def ease() -> None:
     """Requests are being served, so what is only foreseen gets fewer cores from now on."""
-    _client.share(compile_server.SERVING)
+    _client.jobs.put(compile_server.SERVING)
 
 
 def hurry() -> None:
     """Nothing is being served, so any build may have every core."""
-    _client.share(dict.fromkeys(Priority, 1))
+    _client.jobs.put(dict.fromkeys(Priority, 1))
 
 
 def build(launches: Sequence[Launch], priority: Priority) -> list[Future[None]]:
