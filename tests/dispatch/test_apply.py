@@ -16,6 +16,7 @@ from tests.tracing import written
 from tests.tracing.calls import Decoder, norm_inputs, on_the_cpu_back_end
 
 pytestmark = [on_the_cpu_back_end, pytest.mark.usefixtures("unchecked")]
+NEGATING_DECODE = "def run(q, k, v, indptr, indices, last, scale): return -q, q[..., 0].float()"
 
 
 @pytest.fixture
@@ -92,8 +93,7 @@ def test_a_shipped_kernel_serves_while_its_calls_are_traced(flashinfer, dataset)
 
 
 def test_decode_follows_the_length_of_each_plan(flashinfer, dataset):
-    source = "def run(q, k, v, indptr, indices, last, scale): return -q, q[..., 0].float()"
-    dataset.add(solution("negating", source))
+    dataset.add(solution("negating", NEGATING_DECODE))
     dataset.measure("negating", (2, 16), (2, 32), **DECODE)
     decoder, served = Decoder(), []
     with fib_apply.enable_apply():
@@ -205,8 +205,7 @@ def test_counts_survive_more_shapes_than_are_remembered(flashinfer, negating, da
 
 
 def test_a_solution_is_not_given_a_strided_cache_unchecked(flashinfer, dataset):
-    source = "def run(q, k, v, indptr, indices, last, scale): return -q, q[..., 0].float()"
-    dataset.add(solution("negating", source))
+    dataset.add(solution("negating", NEGATING_DECODE))
     decoder = Decoder()
     decoder.cache = torch.stack(decoder.cache, 1)
     for checked in (False, True):

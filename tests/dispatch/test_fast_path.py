@@ -8,14 +8,12 @@ import weakref
 import pytest
 import torch
 
-from fib_apply.candidates.candidate import Candidate, Choice
+from fib_apply.candidates.candidate import Choice
+from tests.attention import int32
 from tests.builders.solutions import returning, solution
+from tests.dispatch.counting import always
 from tests.ops import exact
 from tests.substitution import DEVICE, normal, shipped, substituting
-
-
-def always(own):
-    return lambda call: Choice(*[Candidate(own.name, own.digest, {}, own)] * 2)
 
 
 def outcome(call, function):
@@ -84,12 +82,9 @@ def test_no_call_depends_on_the_calls_before_it(flashinfer, first):
 
 
 def test_a_repeated_append_follows_its_table_and_its_cache(flashinfer):
-    def indices(*values):
-        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
     def append(cache, page):
-        new, table = normal(2, 1, 1, 64), (indices(3, page), indices(0, 2), indices(1))
-        flashinfer.append_paged_kv_cache(*new, indices(0), indices(1), cache, *table)
+        new, table = normal(2, 1, 1, 64), (int32([3, page]), int32([0, 2]), int32([1]))
+        flashinfer.append_paged_kv_cache(*new, int32([0]), int32([1]), cache, *table)
         assert all(half[page].equal(row) for half, row in zip(cache, new, strict=True))
 
     with substituting() as tally:

@@ -44,9 +44,8 @@ def test_an_adapted_call(flashinfer, dataset, choose, caplog, include, exclude, 
     with fib_apply.enable_apply(), counted() as calls:
         assert flashinfer.rmsnorm(x, weight).equal(expected)
     assert calls == {"hits" if mark else "misses": 1}
-    assert all(
-        "matches no" in each for each in caplog.messages
-    )  # such as that there is no evidence
+    # Nothing else is logged, such as that there is no evidence.
+    assert all("matches no" in each for each in caplog.messages)
 
 
 @pytest.mark.parametrize("policy", ["fallback_only", "use_def_best"])

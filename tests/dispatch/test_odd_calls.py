@@ -8,14 +8,11 @@ import pytest
 import torch
 
 from fib_apply.admission import EVER_NEW, WINDOW, WORTH
-from fib_apply.candidates.candidate import Candidate, Choice
+from fib_apply.candidates.candidate import Choice
 from tests.attention import int32
 from tests.builders.solutions import returning
+from tests.dispatch.counting import always
 from tests.substitution import DEVICE, normal, substituting
-
-
-def always(solution):
-    return lambda _: Choice(*[Candidate(solution.name, solution.digest, {}, solution)] * 2)
 
 
 def test_ever_new_values_soon_cost_no_decision_and_one_that_recurs_gets_it(flashinfer):

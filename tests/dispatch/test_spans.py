@@ -22,6 +22,16 @@ KERNELS = {
 }
 
 
+def measure(root, site, arguments, *sizes, more_programs=0):
+    """Evidence that the kernel wins such calls at these sizes. Returns its configuration."""
+    call, gpu = site.adapter.describe(site.read(*arguments)[0]), identify(default_index())
+    facts = {"op": call.op.constants, "form": [*call.form], "gpu": gpu.model}
+    config = kernels()[name := KERNELS[site.adapter.name]].space(gpu.arch)[0]
+    config["programs_per_unit"] += more_programs
+    Dataset(root).measure(name, *sizes, config=config, **facts)
+    return config
+
+
 @pytest.fixture
 def winning(flashinfer, tmp_path, monkeypatch):
     """Applies evidence by which the function wins from 3 to 12 rows. Returns its site."""
@@ -29,10 +39,7 @@ def winning(flashinfer, tmp_path, monkeypatch):
 
     def start(name, *arguments):
         site = next(each for each in active.sites if each.adapter.name == name)
-        call, gpu = site.adapter.describe(site.read(*arguments)[0]), identify(default_index())
-        facts = {"op": call.op.constants, "form": [*call.form], "gpu": gpu.model}
-        config = kernels()[KERNELS[name]].space(gpu.arch)[0]
-        Dataset(tmp_path).measure(KERNELS[name], 3, 12, config=config, **facts)
+        measure(tmp_path, site, arguments, 3, 12)
         fib_apply.enable_apply(tmp_path)
         for _ in range(3):
             getattr(flashinfer, name)(*arguments)
@@ -122,13 +129,8 @@ def test_sizes_with_one_winner_share_a_route_across_measured_sizes(flashinfer, w
 
 
 def test_a_first_call_also_loads_the_winners_of_other_sizes(flashinfer, winning, tmp_path):
-    name, gpu = "top_k_mask_logits", identify(default_index())
-    site = winning(name, logits(3), 4)
-    call = site.adapter.describe(site.read(logits(3), 4)[0])
-    usual = kernels()[KERNELS[name]].space(gpu.arch)[0]
-    other = {**usual, "programs_per_unit": usual["programs_per_unit"] + 1}
-    facts = {"op": call.op.constants, "form": [*call.form], "gpu": gpu.model}
-    Dataset(tmp_path).measure(KERNELS[name], 32, config=other, **facts)
+    site = winning("top_k_mask_logits", logits(3), 4)
+    other = measure(tmp_path, site, (logits(3), 4), 32, more_programs=1)
     fib_apply.enable_apply(tmp_path)
     with mock.patch.object(
         Candidate, "prepare", autospec=True, side_effect=Candidate.prepare

@@ -24,7 +24,7 @@ from fib_apply.ops.sampling import OF_SUM, Filter
 from fib_apply.ops.sizes import Case
 from tests.attention import int32
 from tests.builders.solutions import NORM, returning, solution
-from tests.evidence.measured import Dataset
+from tests.dispatch.counting import always, counted
 from tests.substitution import DEVICE, normal, shipped, substituting
 from tests.tracing.calls import on_the_cpu_back_end
 
@@ -96,7 +96,7 @@ def test_a_right_kernel_passes_and_a_wrong_one_is_replaced(flashinfer, name, cap
 def test_the_first_call_and_every_nth_are_checked(flashinfer, monkeypatch, caplog, period, checked):
     monkeypatch.setenv("FIB_VERIFY", period)
     right = solution("right", NORM.format(eps=1e-6))
-    with checking(lambda _: Choice(*[Candidate("right", "0", {}, right)] * 2)) as tally:
+    with checking(always(right)) as tally:
         for rows in (1, 2, 1, 2, 3, 3, 3):
             flashinfer.rmsnorm(normal(rows, 128), normal(128))
     assert (tally.hits, agreed(caplog)) == (7, checked)
@@ -104,21 +104,17 @@ def test_the_first_call_and_every_nth_are_checked(flashinfer, monkeypatch, caplo
 
 
 @on_the_cpu_back_end
-def test_a_mismatch_switches_the_solution_off_and_saves_the_workload(
-    flashinfer, dataset_path, caplog
-):
-    dataset = Dataset(dataset_path)
+def test_a_mismatch_switches_the_solution_off_and_saves_the_workload(flashinfer, dataset, caplog):
     dataset.add(returning("wrong", "x * weight"))
     dataset.measure("wrong", 2, 8)
     x, weight = normal(5, 128), normal(128)
-    expected, before = flashinfer.rmsnorm(x, weight), fib_apply.stats()
-    with fib_apply.enable_apply():
+    expected = flashinfer.rmsnorm(x, weight)
+    with fib_apply.enable_apply(), counted() as calls:
         assert all(flashinfer.rmsnorm(x, weight).equal(expected) for _ in range(2))
-    after = fib_apply.stats()
-    assert (after["hits"], after["misses"]) == (before["hits"], before["misses"] + 1)
-    (saved,) = TraceSet.from_path(dataset_path).workloads["rmsnorm_h128"]
+    assert calls == {DIFFERED: 1, "misses": 1}
+    (saved,) = TraceSet.from_path(dataset.root).workloads["rmsnorm_h128"]
     assert saved.workload.axes == {"batch_size": 5}
-    assert "wrong is switched off" in caplog.text and f"saved in {dataset_path}" in caplog.text
+    assert "wrong is switched off" in caplog.text and f"saved in {dataset.root}" in caplog.text
 
 
 @pytest.mark.parametrize("choose", [shipped(), idle], ids=["right", "wrong"])
@@ -145,7 +141,7 @@ def test_the_caller_gets_the_originals_very_result_and_then_the_solutions(flashi
     close = solution("close", NORM.format(eps=1e-6).replace("* weight", "* weight * 1.002"))
     x, weight = normal(8, 128), normal(128)
     expected = flashinfer.rmsnorm(x, weight)
-    with checking(lambda _: Choice(*[Candidate("close", "0", {}, close)] * 2)) as tally:
+    with checking(always(close)) as tally:
         first, second = (flashinfer.rmsnorm(x, weight) for _ in range(2))
     assert tally.hits == 2 and first.equal(expected) and not second.equal(expected)
 
@@ -172,7 +168,7 @@ def test_what_only_a_graph_would_get_is_checked_on_the_eager_call(flashinfer, ca
 
 def test_a_warm_up_on_zeros_is_not_the_last_check(flashinfer, caplog):
     wrong, weight = returning("wrong", "x * weight"), normal(128)
-    with checking(lambda _: Choice(*[Candidate("wrong", "0", {}, wrong)] * 2)) as tally:
+    with checking(always(wrong)) as tally:
         for scale in (0, 0, 0, 3):
             flashinfer.rmsnorm(normal(2, 128, scale=scale), weight)
     assert (tally.hits, tally.declined) == (3, {DIFFERED: 1})

@@ -17,30 +17,21 @@ CPU = torch.device("cpu")
 GROUPED = GroupedGemm("bfloat16", 64, 32)
 
 
-def defined(op, inputs):
-    """By the definition's own source."""
-    scope = {}
-    exec(op.definition()["reference"], scope)
-    return scope["run"](*inputs.values())
-
-
 @pytest.mark.parametrize(("op", "case"), GroupedGemm.samples())
 def test_the_grouped_reference(op, case):
     inputs = op.inputs(case, CPU)
     x, weights, *indices = inputs.values()
     expected = exact.grouped(x, weights.mT if op.column_major else weights, *indices)
-    exact.assert_rounded_once(defined(op, inputs), expected.nan_to_num(0))
+    exact.assert_rounded_once(*op.reference(inputs), expected.nan_to_num(0))
 
 
 @pytest.mark.parametrize(("op", "case"), ExpertLayer.samples())
 def test_the_layers_reference(op, case):
-    torch.manual_seed(0)
     inputs = op.inputs(case, CPU)
-    exact.assert_layer(defined(op, inputs), exact.layer(**inputs, activation=op.activation))
+    exact.assert_layer(*op.reference(inputs), exact.layer(**inputs, activation=op.activation))
 
 
 def test_the_tolerances_notice_one_dropped_term_or_choice():
-    torch.manual_seed(0)
     for op, case, name in (
         (GroupedGemm("bfloat16", 64, 2048), Case(2, (1, 1)), "x"),
         (ExpertLayer("bfloat16", 16, 8, 256, 64), Case(2), "topk_weights"),
@@ -86,7 +77,6 @@ def test_segments_that_do_not_fit_are_refused(indptr):
 
 
 def test_the_layer_is_timed_with_tokens_that_choose_freely_and_alike():
-    torch.manual_seed(0)
     op = ExpertLayer("bfloat16", 128, 8, 64, 64)
     ladder = op.ladder([Size(1), Size(64)], small=False)
     routings = [op.index_tensors(case)["topk_ids"] for case in ladder if case.rows == 64]
@@ -107,20 +97,15 @@ def test_an_unknown_activation_is_refused():
 
 
 def in_fp8(rows):
-    torch.manual_seed(0)
     op = FusedExperts("bfloat16", 4, 4, 256, 768, fp8_dtype=fp8.E4M3FN)
     inputs = op.inputs(Case(rows), CPU)
     return op, inputs, op.reference(inputs)[0]
 
 
-def as_a_server_rounds(inputs):
-    x, ids, shares, w1, w2, *scales = map(fp8.as_stored, inputs.values())
-    return experts(x, w1, w2, shares, ids, x.dtype, scales=scales)
-
-
 def test_in_fp8_a_servers_other_roundings_pass():
     op, inputs, expected = in_fp8(32)
-    theirs = as_a_server_rounds(inputs)
+    x, ids, shares, w1, w2, *scales = map(fp8.as_stored, inputs.values())
+    theirs = experts(x, w1, w2, shares, ids, x.dtype, scales=scales)
     assert not theirs.equal(expected)
     assert not op.mismatches("output", theirs, expected).any()
     assert not op.disagrees("output", expected, theirs)

@@ -48,7 +48,6 @@ def test_the_reference_is_the_product(op, case):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_the_tolerance_admits_rounded_partial_sums_but_no_missing_term(dtype):
-    torch.manual_seed(0)
     op = Gemm(dtype, 256, 8192)
     a, b = op.inputs(Case(16), CPU).values()
     exact = (a.double() @ b.double().T).to(a.dtype)

@@ -8,16 +8,18 @@ from fib_apply.evidence.ranges import Curve
 from fib_apply.evidence.records import Evidence
 from fib_apply.ops import sizes
 from fib_apply.ops.gqa_decode import GqaDecode
+from fib_apply.ops.prefill import PagedPrefill, SinglePrefill
+from fib_apply.ops.prefill_ladder import batch_of
 from fib_apply.ops.rmsnorm import RMSNorm
 from fib_apply.ops.sizes import Case, Size
+
+PAGED = PagedPrefill("bfloat16", 32, 8, 128, 1)
 
 
 def curve(op, cases):
     """As `run` measures them."""
     return Curve(
-        Evidence.model_construct(
-            rows=case.rows, length=op.size(case).length, longest=max(case.lengths, default=1)
-        )
+        Evidence.model_construct(**op.size(case)._asdict(), longest=max(case.lengths))
         for case in cases
     )
 
@@ -93,3 +95,45 @@ def test_the_check_off_the_ladder_is_awkward():
     assert RMSNorm("bfloat16", 128, 1e-6).between(Case(64)).rows == 49
     lengths = GqaDecode("float16", 4, 2, 64, 16).between(Case(8, (512,) * 8)).lengths
     assert len(set(lengths)) == 8 and min(lengths) == 0 and max(lengths) <= 512
+
+
+def random_batch(draw, requests):
+    queries = [int(2000 ** draw.random()) for _ in range(requests)]
+    return batch_of(*[(n, n + draw.choice((0, int(4000 ** draw.random())))) for n in queries])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capacity", [0, 1 << 17])
+def test_a_batch_ladder_covers_what_was_traced_without_its_help(capacity):
+    draw = random.Random(0)
+    for _ in range(50):
+        cases = [random_batch(draw, draw.randint(1, 4)) for _ in range(draw.randint(1, 6))]
+        traced = [PAGED.size(case)._replace(capacity=capacity) for case in cases]
+        ladder = PAGED.ladder(traced, small=False)
+        assert len(ladder) <= 50
+        assert all(
+            q <= k for case in ladder for q, k in zip(case.queries, case.lengths, strict=True)
+        )
+        for size in traced:
+            support = curve(PAGED, ladder).support(size, captured=True)
+            assert support.whole_range == bool(capacity) if support else size.length > 4096, size
+
+
+def test_a_single_ladder_covers_every_prompt_between_those_traced():
+    op = SinglePrefill("bfloat16", 32, 8, 128)
+    traced = [op.size(batch_of((n, n))) for n in (30, 5000)]
+    measured = curve(op, op.ladder(traced, small=False))
+    assert all(measured.support(op.size(batch_of((n, n))), False) for n in range(30, 5000, 7))
+
+
+def test_a_ladder_mixes_prompts_with_one_token_requests():
+    ladder = PAGED.ladder([PAGED.size(batch_of((512, 512)))], small=False)
+    assert any(case.queries.count(1) > 100 and max(case.queries) > 100 for case in ladder)
+
+
+def test_the_check_off_the_ladder_fits_the_same_graph():
+    case = batch_of(*[(100, 500)] * 8)
+    uneven = PAGED.between(case)
+    assert (uneven.rows, sum(uneven.queries), min(uneven.queries)) == (8, 800, 0)
+    assert sum(uneven.lengths) <= 4000 and len(set(uneven.lengths)) == 8
+    assert all(q <= k for q, k in zip(uneven.queries, uneven.lengths, strict=True))

@@ -13,28 +13,18 @@ from fib_apply.ops.rmsnorm import GemmaRMSNorm, RMSNorm
 from fib_apply.ops.rope import CachedRope, ComputedRope, Llama31RaggedRope, Llama31Rope, RaggedRope
 from fib_apply.ops.sizes import Case
 from tests.ops import exact
+from tests.ops.rejecting import each_dtype, rejected
 
 CPU = torch.device("cpu")
 HEADS = ("bfloat16", 2, 1, 64, 64, False)
 LLAMA = Llama31Rope(*HEADS, 8.0, 5e5)
-each_dtype = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-
-
-def rejected(op, solve, rows=8):
-    torch.manual_seed(0)
-    for magnitude in op.magnitudes:
-        inputs = op.inputs(Case(rows), CPU, magnitude)
-        outputs = zip(op.definition()["outputs"], solve(inputs), op.reference(inputs), strict=True)
-        if any(op.mismatches(*each).any() for each in outputs):
-            return True
-    return False
 
 
 @each_dtype
 @pytest.mark.parametrize("kind", activation.OPS)
 def test_activations_agree_with_torchs(kind, dtype):
     op = kind(dtype, 4096)
-    assert not rejected(op, lambda inputs: [exact.activation(op.kind, inputs["input"])])
+    assert not rejected(op, Case(8), lambda inputs: [exact.activation(op.kind, inputs["input"])])
 
 
 @each_dtype
@@ -46,7 +36,7 @@ def test_a_tanh_may_be_as_wrong_as_nvidias_instruction(dtype, error, fails):
         tanh = torch.where(tanh.float().abs() == 1, tanh, tanh * (1 + error))
         return [(gate * (1 + tanh) / 2 * up).to(inputs["input"].dtype)]
 
-    assert rejected(GeluTanhAndMul(dtype, 4096), solve) == fails
+    assert rejected(GeluTanhAndMul(dtype, 4096), Case(8), solve) == fails
 
 
 def positions_of(inputs):
@@ -61,7 +51,6 @@ def positions_of(inputs):
 @pytest.mark.parametrize("kind", rope.OPS[1:])
 def test_rope_agrees_with_complex_numbers(kind, rows, dtype):
     op = kind(dtype, 2, 1, 64, 48, rows == 2, 4.0, 5e5)
-    torch.manual_seed(0)
     inputs, options = op.inputs(Case(rows), CPU), op.options
     del options["interleave"]
     angles = positions_of(inputs)[:, None] * exact.rope_frequencies(**options)
@@ -82,7 +71,7 @@ def test_angles_in_float32_pass_at_far_positions(op, dtype):
         assert turns.max() > 20000
         return [exact.rope(inputs[name], turns.double() * 2 * torch.pi, False) for name in "qk"]
 
-    assert not rejected(op, solve, rows=70)
+    assert not rejected(op, Case(70), solve)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +94,7 @@ def test_angles_in_float32_pass_at_far_positions(op, dtype):
     ids=lambda op: op.name,
 )
 def test_other_maths_is_rejected_and_has_another_name(asked, done):
-    assert rejected(asked, done.reference)
+    assert rejected(asked, Case(8), done.reference)
     assert asked.name != done.name
 
 
@@ -122,7 +111,7 @@ def test_other_maths_is_rejected_and_has_another_name(asked, done):
     ids=["one late", "16 bits", "no offsets", "rounded cache", "first slot", "no page table"],
 )
 def test_a_misread_input_is_rejected(op, name, spoil):
-    assert rejected(op, lambda inputs: op.reference(inputs | {name: spoil(inputs[name])}))
+    assert rejected(op, Case(8), lambda inputs: op.reference(inputs | {name: spoil(inputs[name])}))
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16])

@@ -8,19 +8,17 @@ import torch
 
 from fib_apply import ops
 from fib_apply.data import Definition
+from fib_apply.ops import fp8
 from fib_apply.ops.gqa_decode import GqaDecode
 from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
+from fib_apply.ops.single_decode import SingleDecode
 from fib_apply.ops.sizes import Case
+from tests.attention import assert_output, attend
 from tests.ops import exact
 
 CPU = torch.device("cpu")
 SAMPLES = [sample for kind in ops.kinds().values() for sample in kind.samples()]
 each_sample = pytest.mark.parametrize(("op", "case"), SAMPLES, ids=[op.name for op, _ in SAMPLES])
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 def run_of(definition):
@@ -57,6 +55,22 @@ def test_decode_against_float64(layout, page_size, window, cap):
     assert inputs["sm_scale"] == 0.7
     exact.assert_rounded(output, expected[0], atol=2e-6)
     exact.assert_rounded(lse, expected[1], atol=2e-6)
+
+
+@pytest.mark.parametrize(("op", "case"), SingleDecode.samples())
+def test_the_single_reference_is_attention(op, case):
+    inputs = op.inputs(case, CPU)
+    k, v = (fp8.as_stored(inputs[name]).movedim(op.token_axis, 0) for name in "kv")
+    exact, exact_lse = attend(inputs["q"], k, v, None, op.window_left, op.soft_cap, op.alibi)
+    output, lse = op.reference(inputs)
+    assert_output(output, exact)
+    torch.testing.assert_close(lse.double(), exact_lse, rtol=1e-5, atol=1e-5)
+
+
+def test_flashinfer_bench_accepts_the_definition_of_an_e4m3fnuz_cache():
+    theirs = pytest.importorskip("flashinfer_bench.data")
+    op = GqaDecode("bfloat16", 8, 2, 128, 1, kv_dtype=fp8.E4M3FNUZ)
+    assert theirs.Definition.model_validate(op.definition()).inputs["k_cache"].dtype == "int8"
 
 
 @each_sample

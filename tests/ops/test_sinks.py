@@ -44,7 +44,6 @@ def in_float64(op, case, inputs):
 
 
 def with_a_missing_sink(op, case):
-    torch.manual_seed(0)
     inputs = op.inputs(case, CPU)
     inputs["sinks"][1] = -math.inf
     return inputs

@@ -12,19 +12,7 @@ from fib_apply.ops.rmsnorm import FusedAddRMSNorm, RMSNorm
 from fib_apply.ops.rope import ComputedRope
 from fib_apply.ops.sizes import Case
 from tests.ops import exact
-
-each_dtype = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-
-
-def rejected(op, case, solve):
-    """Whether some output of `solve(inputs)` is wrong at one of the op's magnitudes."""
-    torch.manual_seed(0)
-    for magnitude in op.magnitudes:
-        inputs = op.inputs(case, torch.device("cpu"), magnitude)
-        # Without the LSE, as most calls are.
-        if op.mismatches("output", solve(inputs)[0], op.reference(inputs)[0]).any():
-            return True
-    return False
+from tests.ops.rejecting import each_dtype, rejected
 
 
 @each_dtype

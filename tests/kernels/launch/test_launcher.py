@@ -40,24 +40,19 @@ def observe(tmp_path_factory):
         pool.shutdown()
 
 
-def assert_as_ordinary(outcome):
-    assert outcome.bound
-    assert outcome.bound == outcome.ordinary
+def assert_as_ordinary(*outcomes):
+    for outcome in outcomes:
+        assert outcome.bound
+        assert outcome.bound == outcome.ordinary
 
 
 @pytest.mark.parametrize("arch", ["gfx942", pytest.param("gfx950", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_hip_gets_what_kernel_grid_would_give_it(observe, kind, arch):
+def test_hip_gets_directly_what_kernel_grid_would_give_it(observe, kind, arch):
     outcomes = observe(scenarios.other_tensors, kind, [False, True, False, True], arch=arch)
-    for outcome in outcomes:
-        assert_as_ordinary(outcome)
+    assert_as_ordinary(*outcomes)
     assert len({outcome.bound[0].stream for outcome in outcomes}) == len(outcomes)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_known_triton_is_launched_directly_and_loads_nothing_more(observe, kind):
-    small, _, large_again = observe(scenarios.other_tensors, kind, [False, True, True])
-    for outcome in (small, large_again):
+    for outcome in (outcomes[0], *outcomes[2:]):  # the first large storage needs another binary
         assert not (outcome.went_through_jit or outcome.went_through_python_half)
         assert outcome.modules_loaded == 0
 
@@ -73,8 +68,7 @@ def test_another_size_shares_the_code_and_keeps_its_own_grid_and_scalars(observe
 
 def test_a_sampler_that_is_bound_once_takes_any_rows(observe):
     outcomes = observe(scenarios.other_rows, "sampling", (2, 37, 2))
-    for outcome in outcomes:
-        assert_as_ordinary(outcome)
+    assert_as_ordinary(*outcomes)
     assert [each.bound[-1].grid[1] for each in outcomes] == [2, 37, 2]
 
 
@@ -90,16 +84,14 @@ def test_a_misaligned_tensor_is_declined_unless_the_kernel_exempts_it(observe, k
     for outcome in outcomes[:specialised]:
         assert outcome.declined == "a tensor is not aligned to 16 bytes"
         assert outcome.bound == []
-    for outcome in outcomes[specialised:]:
-        assert_as_ordinary(outcome)
+    assert_as_ordinary(*outcomes[specialised:])
 
 
 @pytest.mark.exhaustive  # a binary is built for each tensor
 @pytest.mark.parametrize("kind", ONE_KIND_A_KERNEL)
 def test_any_one_tensor_above_2_gib_gets_the_binary_that_triton_would_pick(observe, kind):
     _, outcomes = observe(scenarios.each_tensor_moved, kind, trials.FAR)
-    for outcome in outcomes:
-        assert_as_ordinary(outcome)
+    assert_as_ordinary(*outcomes)
 
 
 def test_varying_scalars_are_asked_for_only_when_the_launch_is_certain(observe):
@@ -110,8 +102,7 @@ def test_varying_scalars_are_asked_for_only_when_the_launch_is_certain(observe):
 
 def test_the_2_gib_test_turns_at_the_same_byte_as_tritons(observe):
     under, over = observe(scenarios.at_the_buffer_limit, "fused_add_rmsnorm")
-    assert_as_ordinary(under)
-    assert_as_ordinary(over)
+    assert_as_ordinary(under, over)
 
 
 def test_kernels_exempt_every_integer_and_every_tensor_that_is_not_checked(observe):
