@@ -206,14 +206,20 @@ class TraceSet:
         self._append("evidence", traces)
 
     def add_workload_blob_tensor(
-        self, def_name: str, workload_uuid: str, tensors: Mapping[str, torch.Tensor]
+        self,
+        def_name: str,
+        workload_uuid: str,
+        tensors: Mapping[str, torch.Tensor],
+        *,
+        replace: bool = False,
     ) -> str:
         """Save a workload's tensors, and return the blob's path relative to the root."""
         import safetensors.torch
 
         # Copies, because safetensors refuses strided tensors and those that share storage.
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}
-        return self.add_workload_blob(def_name, workload_uuid, safetensors.torch.save(copies))
+        content = safetensors.torch.save(copies)
+        return self.add_workload_blob(def_name, workload_uuid, content, replace=replace)
 
     def add_workload_blob(
         self, def_name: str, workload_uuid: str, content: bytes, *, replace: bool = False

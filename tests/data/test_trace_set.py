@@ -195,6 +195,8 @@ def test_blobs_round_trip(dataset):
     assert torch.equal(dataset.get_workload_blob_tensor(f"./{path}")["b"], matrix.T)
     with pytest.raises(ValueError, match="already exists"):
         dataset.add_workload_blob_tensor("gather", "w", {"a": matrix})
+    dataset.add_workload_blob_tensor("gather", "w", {"a": matrix}, replace=True)
+    assert [*dataset.get_workload_blob_tensor(path)] == ["a"]
 
 
 def test_why_a_workload_is_not_runnable(dataset, tmp_path):
