@@ -64,10 +64,6 @@ class ExpertLayer(Op):
         return 3 * self.num_experts * self.hidden_size * self.intermediate_size
 
     @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
-
-    @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
         # Expert 0 gets more than a tile, a token names one twice, and some choices name none.
         crowded = torch.tensor([[0, 0, 2], [-1, 0, 3], *[[0, 0, 0]] * 5])
@@ -98,17 +94,13 @@ class ExpertLayer(Op):
         return Case(rows, tuple(among), layout=case.layout)
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        def normal(*shape: int, scale: float) -> torch.Tensor:
-            return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)
-
-        experts, hidden, inner = self.num_experts, self.hidden_size, self.intermediate_size
-        return {
-            "hidden_states": normal(case.rows, hidden, scale=magnitude),
-            "topk_ids": self.index_tensors(case)["topk_ids"].to(device),
-            "topk_weights": torch.randn(case.rows, self.top_k, device=device).softmax(-1),
-            "gate_up_weights": normal(experts, 2 * inner, hidden, scale=hidden**-0.5),
-            "down_weights": normal(experts, hidden, inner, scale=inner**-0.5),
+        scales = {
+            "hidden_states": magnitude,
+            "gate_up_weights": self.hidden_size**-0.5,
+            "down_weights": self.intermediate_size**-0.5,
         }
+        shares = torch.randn(case.rows, self.top_k, device=device).softmax(-1)
+        return self._normal_inputs(case, device, scales, topk_weights=shares)
 
     def edges(self, case: Case) -> Sequence[Edge]:
         def odd_ids(values: Values) -> None:

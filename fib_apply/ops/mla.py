@@ -105,22 +105,9 @@ class Mla(Op):
         return self.paging.index_tensors(case)
 
     def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        def normal(*shape: int, scale: float = 1.0) -> torch.Tensor:
-            return torch.empty(shape, dtype=self.torch_dtype, device=device).normal_(std=scale)
-
-        indices = {name: values.to(device) for name, values in self.index_tensors(case).items()}
-        used, table = torch.unique(indices["kv_indices"], return_inverse=True)  # unused ones go
-        heads = (self.axes(case)[self.query_axis], self.num_qo_heads)
-        tokens = (max(len(used), 1), self.page_size)
-        return {
-            "q_nope": normal(*heads, self.head_dim_ckv, scale=magnitude),
-            "q_pe": normal(*heads, self.head_dim_kpe, scale=magnitude),
-            "ckv_cache": normal(*tokens, self.head_dim_ckv),
-            "kpe_cache": normal(*tokens, self.head_dim_kpe),
-            **indices,
-            "kv_indices": table.int(),
-            "sm_scale": case.scalars.get("sm_scale", USUAL_SCALE),
-        }
+        scales = {"q_nope": magnitude, "q_pe": magnitude}
+        sm_scale = case.scalars.get("sm_scale", USUAL_SCALE)
+        return self._normal_inputs(case, device, scales, sm_scale=sm_scale)
 
     def edges(self, case: Case) -> Sequence[Edge]:
         uneven = attention_edges.with_unused_slots(case, self.page_size)

@@ -39,10 +39,6 @@ class Fp8Mla(Mla):
     def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
         return []
 
-    def inputs(self, case: Case, device: torch.device, magnitude: float = 1.0) -> dict[str, Any]:
-        inputs = super().inputs(case, device, magnitude)
-        return inputs | {n: fp8.as_declared(inputs[n].to(self.cache_dtype)) for n in self.looked_up}
-
     def _name(self) -> str:
         return super()._name().replace("_fp8", "") + fp8.suffix(self.kv_dtype)
 

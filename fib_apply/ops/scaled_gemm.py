@@ -4,7 +4,7 @@ A scale covers a whole matrix, a row, or a block: 128 terms of a row of A, and 1
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,10 +72,6 @@ class ScaledGemm(Gemm):
     @property
     def name(self) -> str:
         return self._name() + ("" if self.dtype == "bfloat16" else "_fp16")
-
-    @classmethod
-    def guesses(cls, axes: Mapping[str, int], dtype: str) -> Sequence[Op]:
-        return []
 
     @classmethod
     def samples(cls) -> Sequence[tuple[Op, Case]]:
