@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 from tests.conftest import CHECKOUT
@@ -97,3 +98,9 @@ def test_no_modules_import_each_other():
         found = {module_of(name) for name in names if name.startswith("fib_apply.")}
         graph[path.resolve()] = found - {None, path.resolve()}
     assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(graph) > 200
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in sources("fib_apply", "adapters", "kernels"))
+    names = Counter(x.name for tree in trees for x in tree.body if isinstance(x, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

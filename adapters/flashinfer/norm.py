@@ -50,7 +50,7 @@ class Plain(_Norm, PlainNorm):
         return (input.shape, input.dtype, input.get_device(), eps, OUT), None, (input, weight, out)
 
 
-class Fused(_Norm, FusedNorm):
+class FusedAdd(_Norm, FusedNorm):
     name = "fused_add_rmsnorm"
     target = "flashinfer.norm:fused_add_rmsnorm"
     writes = ("input", "residual")
@@ -70,7 +70,7 @@ class Gemma(Plain):
         return norm_backend() == "cute-dsl"
 
 
-class GemmaFused(Fused):
+class GemmaFused(FusedAdd):
     name = "gemma_fused_add_rmsnorm"
     target = "flashinfer.norm:gemma_fused_add_rmsnorm"
     op_class = GemmaFusedAddRMSNorm
@@ -128,4 +128,4 @@ def norm_backend() -> str:
     return "cuda" if getattr(sys.modules["flashinfer.norm"], "_USE_CUDA_NORM", True) else "cute-dsl"
 
 
-ADAPTERS = (Plain(), Fused(), Gemma(), GemmaFused(), LayerNormAdapter())
+ADAPTERS = (Plain(), FusedAdd(), Gemma(), GemmaFused(), LayerNormAdapter())

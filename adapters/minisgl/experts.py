@@ -9,7 +9,7 @@ from fib_apply.ops.base import Op
 from fib_apply.ops.fused_experts import FusedExperts
 
 
-class FusedExpertsImpl(Experts):
+class MiniSglangExperts(Experts):
     name = "minisgl_fused_experts"
     target = "minisgl.moe.fused:fused_experts_impl"
     writes, usual_flags, activations = ("hidden_states",), IN_PLACE, ("silu", "gelu")
@@ -33,4 +33,4 @@ class FusedExpertsImpl(Experts):
         return in_usual_order(x), {"activation": op.activation}
 
 
-ADAPTERS = (FusedExpertsImpl(),)
+ADAPTERS = (MiniSglangExperts(),)

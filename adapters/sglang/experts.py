@@ -16,7 +16,7 @@ from fib_apply.ops.fused_experts import FusedExperts
 CONTEXT = "sglang.srt.runtime_context"
 
 
-class FusedExpertsImpl(Experts):
+class SglangExperts(Experts):
     name = "sglang_fused_experts"
     target = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:fused_experts_impl"
     ignored = ("filter_expert", "gate_up_interleaved")  # the second only counts with gemm1_alpha
@@ -64,4 +64,4 @@ class FusedExpertsImpl(Experts):
         return in_usual_order(x), options
 
 
-ADAPTERS = (FusedExpertsImpl(),)
+ADAPTERS = (SglangExperts(),)

@@ -25,7 +25,7 @@ FOLDER = ".autotune"  # in a dataset: locks, and what was measured in vain
 LAUNCH, ATTENTION = 4 << 20, 32 << 20
 
 
-class Due(NamedTuple):
+class DueWork(NamedTuple):
     """Of one definition."""
 
     workloads: list[Traced]
@@ -47,7 +47,7 @@ def _has_kernel(op: Op, form: Form) -> bool:
     return any(not settings.why_left_out(each.name, op.name) for each in found)
 
 
-class Survey:
+class TracedCalls:
     """What has been traced, for the hosts that this process has loaded."""
 
     def __init__(self, root: Path, device: int) -> None:
@@ -66,13 +66,13 @@ class Survey:
             if each.call.form.adapter in loaded
         ]
 
-    def due(self) -> dict[str, Due]:
+    def due(self) -> dict[str, DueWork]:
         """By definition, the most valuable first."""
         table, found = Table(self._root, settings.min_speedup()), defaultdict(list)
         for each in self._lacking(table, self._traced):
             found[each.definition].append(each)
         due = {
-            name: Due(
+            name: DueWork(
                 representatives(listed),
                 min(table.measured_below(each.call) for each in listed),
                 sum(map(_worth, listed)),
@@ -81,7 +81,7 @@ class Survey:
         }
         return dict(sorted(due.items(), key=lambda item: -item[1].worth))
 
-    def dataset_of(self, due: dict[str, Due]) -> TraceSet:
+    def dataset_of(self, due: dict[str, DueWork]) -> TraceSet:
         """With those workloads alone, and none of the dataset's own solutions."""
         workloads = {
             name: [Trace(definition=name, workload=x.workload) for x in each.workloads]

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from fib_apply import hardware, ranks, settings, torch_internals
-from fib_apply.autotune.due import Due, Survey
+from fib_apply.autotune.due import DueWork, TracedCalls
 from fib_apply.autotune.sharing import Claims
 from fib_apply.bench.config import BenchmarkConfig
 from fib_apply.bench.scheduling.driver import Driver
@@ -84,7 +84,9 @@ class Measurer:
         """Whether an earlier start has traced what it did not measure."""
         if not self._traced_before:
             return False
-        earlier = (x for each in Survey(self._root, device).due().values() for x in each.workloads)
+        earlier = (
+            x for each in TracedCalls(self._root, device).due().values() for x in each.workloads
+        )
         return any(x.workload.uuid in self._traced_before for x in earlier) and self.can_write()
 
     def measure(self, device: int) -> None:
@@ -150,7 +152,7 @@ class Measurer:
 
     def _measure(self, device: int, claims: Claims, free: int) -> None:
         self._flush()
-        survey = Survey(self._root, device)
+        survey = TracedCalls(self._root, device)
         due = {name: each for name, each in survey.due().items() if name not in self._given_up}
         if due and free < LEAST_FREE_BYTES:
             warn_once(
@@ -169,7 +171,9 @@ class Measurer:
         claims.wait(None if ranks.several() else due, give_up)
 
     @contextlib.contextmanager
-    def _driving(self, survey: Survey, due: dict[str, Due], device: int) -> Iterator[Driver]:
+    def _driving(
+        self, survey: TracedCalls, due: dict[str, DueWork], device: int
+    ) -> Iterator[Driver]:
         config = BenchmarkConfig(definitions=[*due])
         try:
             with Driver(survey.dataset_of(due), config, workers=[self._worker(device)]) as driver:
@@ -185,7 +189,9 @@ class Measurer:
         finally:
             self._driver = None
 
-    def _run(self, driver: Driver, survey: Survey, due: dict[str, Due], claims: Claims) -> None:
+    def _run(
+        self, driver: Driver, survey: TracedCalls, due: dict[str, DueWork], claims: Claims
+    ) -> None:
         began = time.monotonic()
         self._show(f"{len(due)} definitions lack evidence, so the application pauses")
         tickets = sorted(driver.plan(), key=lambda each: [*due].index(each.label.definition))
@@ -211,7 +217,7 @@ class Measurer:
                     )
         self._show(f"the application goes on after {time.monotonic() - began:.0f} s")
 
-    def _must_agree(self, due: Due, claims: Claims) -> bool:
+    def _must_agree(self, due: DueWork, claims: Claims) -> bool:
         """A rank with another dataset would draw other tokens."""
         draws = due.workloads[0].call.op.draws
         return draws and ranks.several() and not claims.all_present(ranks.count())

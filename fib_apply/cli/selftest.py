@@ -49,11 +49,11 @@ def main(options: argparse.Namespace) -> int:
         raise UserError("the kernels need Triton, which is not installed. See `fib-apply doctor`.")
     import filelock
 
-    from fib_apply.selftest.running import Options, Selftest
+    from fib_apply.selftest.running import RunOptions, Selftest
 
     folder = _folder(options.output)
     workers = options.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
-    given = Options(folder, options.quick, options.only, options.retry, workers, options.timeout)
+    given = RunOptions(folder, options.quick, options.only, options.retry, workers, options.timeout)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))

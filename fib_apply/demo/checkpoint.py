@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fib_apply.data import files, limits
-from fib_apply.demo.weights import Layer, Model, RopeSettings, Shape
+from fib_apply.demo.weights import LayerWeights, LlamaModel, ModelShape, RopeSettings
 from fib_apply.errors import UserError
 
 HEAD_SIZES = (64, 128, 256)  # those of flashinfer's attention
@@ -27,7 +27,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = config = read_config(folder)
-        self.shape = Shape(
+        self.shape = ModelShape(
             config.num_hidden_layers,
             config.hidden_size,
             config.intermediate_size,
@@ -41,7 +41,7 @@ class Checkpoint:
         self.end_tokens = _end_tokens(folder, config)
         self._stored = self._find_tensors()
 
-    def load(self, device: torch.device) -> Model:
+    def load(self, device: torch.device) -> LlamaModel:
         dtype = torch.float16 if self.config.dtype == torch.float16 else torch.bfloat16
 
         def read(*names: str) -> Tensor:
@@ -57,7 +57,7 @@ class Checkpoint:
         norms = [part(number, "input_layernorm") for number in range(self.shape.layers)]
         first_norm, *next_norms = *norms, read(LAST_NORM)
         layers = [
-            Layer(
+            LayerWeights(
                 part(number, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
                 part(number, "self_attn.o_proj"),
                 part(number, "post_attention_layernorm"),
@@ -70,7 +70,7 @@ class Checkpoint:
         embedding = read(EMBEDDING)
         head = embedding if self._stored[HEAD] == self._stored[EMBEDDING] else read(HEAD)
         eps = self.config.rms_norm_eps
-        return Model(self.shape, eps, self.rope, embedding, first_norm, layers, head)
+        return LlamaModel(self.shape, eps, self.rope, embedding, first_norm, layers, head)
 
     def _find_tensors(self) -> dict[str, tuple[Path, str]]:
         """The file that holds each weight, and its name there."""
@@ -174,7 +174,7 @@ def _in_layer(number: int, name: str) -> str:
     return f"model.layers.{number}.{name}.weight"
 
 
-def _tensor_shapes(shape: Shape) -> dict[str, list[int]]:
+def _tensor_shapes(shape: ModelShape) -> dict[str, list[int]]:
     hidden, (q, k, v) = shape.hidden, shape.qkv_widths
     layer = {
         "input_layernorm": [hidden],

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fib_apply.demo.checkpoint import Checkpoint
-from fib_apply.demo.llama import Batch, Cache, Measurement, device_and_modes, shuffled_cache
-from fib_apply.demo.weights import Model
+from fib_apply.demo.llama import Cache, DecodeBatch, Measurement, device_and_modes, shuffled_cache
+from fib_apply.demo.weights import LlamaModel
 
 PROMPT_CHUNK = 256
 
@@ -19,7 +19,7 @@ def read_prompt(cache: Cache, pages: Tensor, tokens: Sequence[int]) -> None:
     """Fills the cache by decoding: each token is a request, sharing the pages of those before."""
     for start in range(0, len(tokens), PROMPT_CHUNK):
         chunk = tokens[start : start + PROMPT_CHUNK]
-        batch = Batch(cache, len(chunk))
+        batch = DecodeBatch(cache, len(chunk))
         seen = [pages[: start + offset + 1] for offset in range(len(chunk))]
         batch.prepare_ragged(torch.tensor(chunk), seen)
         batch.forward()
@@ -28,7 +28,7 @@ def read_prompt(cache: Cache, pages: Tensor, tokens: Sequence[int]) -> None:
 
 
 def generate(
-    model: Model,
+    model: LlamaModel,
     prompt: Sequence[int],
     most_tokens: int,
     end_tokens: Collection[int],
@@ -36,7 +36,7 @@ def generate(
 ) -> tuple[float, Tensor]:
     """The median seconds per new token, and a row of logits for each, an end token included."""
     cache, pages = shuffled_cache(model, 1, len(prompt) + most_tokens)
-    batch = Batch(cache, 1, graph)
+    batch = DecodeBatch(cache, 1, graph)
     forward = batch.captured(pages) if graph else batch.forward
     read_prompt(cache, pages[0], prompt[:-1])
     token, seconds, rows = torch.tensor(prompt[-1:]), [], []

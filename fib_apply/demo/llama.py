@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fib_apply.demo.weights import Model
+from fib_apply.demo.weights import LlamaModel
 
 Measurement = tuple[str, float, Tensor]  # a batch and mode, its tokens per second, and its logits
 
@@ -15,7 +15,7 @@ Measurement = tuple[str, float, Tensor]  # a batch and mode, its tokens per seco
 class Cache:
     """Keys and values in pages of one token, and whatever else a model's batches share."""
 
-    def __init__(self, model: Model, pages: int, longest_request: int) -> None:
+    def __init__(self, model: LlamaModel, pages: int, longest_request: int) -> None:
         self.model, self.device = model, model.head.device
         shape = (pages, 1, model.shape.kv_heads, model.shape.head_dim)
         # Random, so that a request can start with a context that was never computed.
@@ -26,7 +26,7 @@ class Cache:
         self.workspace = torch.empty(128 << 20, dtype=torch.uint8, device=self.device)
 
 
-class Batch:
+class DecodeBatch:
     """A fixed number of requests, each of which takes one token a step."""
 
     def __init__(self, cache: Cache, size: int, graph: bool = False) -> None:
@@ -105,7 +105,7 @@ class Batch:
         return replay
 
 
-def shuffled_cache(model: Model, requests: int, length: int) -> tuple[Cache, Tensor]:
+def shuffled_cache(model: LlamaModel, requests: int, length: int) -> tuple[Cache, Tensor]:
     """A cache for that many requests, and a row of its pages for each."""
     cache = Cache(model, requests * length, length)
     return cache, torch.randperm(requests * length, device=cache.device).int().view(requests, -1)

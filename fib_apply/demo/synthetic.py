@@ -11,8 +11,8 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from fib_apply.demo.llama import Batch, Measurement, device_and_modes, shuffled_cache
-from fib_apply.demo.weights import SHAPES, Model, random_model
+from fib_apply.demo.llama import DecodeBatch, Measurement, device_and_modes, shuffled_cache
+from fib_apply.demo.weights import SHAPES, LlamaModel, random_model
 
 TOP_K, TOP_P = 50, 0.9
 
@@ -27,11 +27,13 @@ def sample(logits: Tensor) -> Tensor:
     return tokens
 
 
-def decode(model: Model, size: int, context: int, steps: int, graph: bool) -> tuple[float, Tensor]:
+def decode(
+    model: LlamaModel, size: int, context: int, steps: int, graph: bool
+) -> tuple[float, Tensor]:
     """The median seconds per step, and the last step's logits."""
     torch.manual_seed(size)
     cache, pages = shuffled_cache(model, size, context + steps)
-    batch = Batch(cache, size, graph)
+    batch = DecodeBatch(cache, size, graph)
     tokens = torch.randint(model.shape.vocabulary, (steps, size), device=cache.device)
     forward = batch.captured(pages) if graph else batch.forward
     seconds = []

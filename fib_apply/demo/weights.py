@@ -8,7 +8,7 @@ from torch import Tensor
 RANDOM_EPS = 1e-5
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     layers: int
     hidden: int
     mlp: int
@@ -23,9 +23,9 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "tiny": Shape(2, 256, 512, 4, 1, 64, 1024),
-    "1b": Shape(16, 2048, 8192, 32, 8, 64, 128256),
-    "8b": Shape(32, 4096, 14336, 32, 8, 128, 128256),
+    "tiny": ModelShape(2, 256, 512, 4, 1, 64, 1024),
+    "1b": ModelShape(16, 2048, 8192, 32, 8, 64, 128256),
+    "8b": ModelShape(32, 4096, 14336, 32, 8, 128, 128256),
 }
 
 
@@ -42,7 +42,7 @@ class RopeSettings(NamedTuple):
         return torch.cat([angles.cos(), angles.sin()], 1) * self.gain
 
 
-class Layer(NamedTuple):
+class LayerWeights(NamedTuple):
     qkv: Tensor
     attention_out: Tensor
     mlp_norm: Tensor
@@ -51,17 +51,17 @@ class Layer(NamedTuple):
     next_norm: Tensor  # of the next layer or the head: it is fused with this layer's last sum
 
 
-class Model(NamedTuple):
-    shape: Shape
+class LlamaModel(NamedTuple):
+    shape: ModelShape
     eps: float
     rope: RopeSettings
     embedding: Tensor
     first_norm: Tensor
-    layers: list[Layer]
+    layers: list[LayerWeights]
     head: Tensor
 
 
-def random_model(shape: Shape, device: torch.device) -> Model:
+def random_model(shape: ModelShape, device: torch.device) -> LlamaModel:
     def matrix(rows: int, columns: int, gain: float = 1.0) -> Tensor:
         empty = torch.empty(rows, columns, dtype=torch.bfloat16, device=device)
         return empty.normal_(std=gain * columns**-0.5)
@@ -70,7 +70,7 @@ def random_model(shape: Shape, device: torch.device) -> Model:
     head, norm = matrix(shape.vocabulary, shape.hidden), embedding.new_ones(shape.hidden)
     depth = (2 * shape.layers) ** -0.5
     layers = [
-        Layer(
+        LayerWeights(
             matrix(sum(shape.qkv_widths), shape.hidden),
             matrix(shape.hidden, shape.qkv_widths[0], depth),
             norm,
@@ -80,6 +80,6 @@ def random_model(shape: Shape, device: torch.device) -> Model:
         )
         for _ in range(shape.layers)
     ]
-    return Model(
+    return LlamaModel(
         shape, RANDOM_EPS, RopeSettings.plain(5e5, shape.head_dim), embedding, norm, layers, head
     )

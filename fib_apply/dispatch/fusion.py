@@ -44,7 +44,7 @@ _merging = threading.RLock()  # threads share the streams on which launches are 
 
 
 @dataclass
-class _Merge:
+class _FusedCall:
     existing: Sequence[Tensor]
     replace: Callable[[Callable[[], object]], None]
 
@@ -130,7 +130,7 @@ def _merged(links: Sequence[Link], tip: graph_nodes.Tip) -> tuple[Tensor | None]
             else:
                 serve = _proven(site, route, links, inputs)
             replace = functools.partial(_replace, device, tip)
-            results = serve(_Merge(adapter.existing(steps), replace), *inputs)
+            results = serve(_FusedCall(adapter.existing(steps), replace), *inputs)
     except (Declined, torch.OutOfMemoryError) as reason:
         route.decline(str(reason) if isinstance(reason, Declined) else "memory is short")
         return None
@@ -157,7 +157,7 @@ def _join(steps: Sequence[Step]) -> tuple[Any, Any, Tensors]:
 
 
 def _proven(site: Any, route: Any, links: Sequence[Link], inputs: Tensors) -> Serve:
-    """The kernel for tensors like these, which has been built and has passed its rehearsal."""
+    """The kernel for tensors like these, which has been built and has passed its check."""
     call, candidate = route.call, route.choice.captured
     known: Serve | None = next((x for guard, _, x in route.variants if guard(*inputs)), None)
     if known:
@@ -166,7 +166,7 @@ def _proven(site: Any, route: Any, links: Sequence[Link], inputs: Tensors) -> Se
     serve = _built(candidate, site.adapter, call, inputs)
     checks = route.safeguards.checks_for((call.op, call.form, call.device))(candidate)
     if not checks.passed:
-        _rehearse(site, call, links, serve, inputs)
+        _check_in_a_graph(site, call, links, serve, inputs)
         checks.passed = True
     route.variants.append((guard_of(inputs, {}), serve, serve))
     return serve
@@ -182,7 +182,9 @@ def _built(candidate: Candidate, adapter: Adapter, call: Call, inputs: Tensors) 
             building.build.exception()  # which waits. Preparing meets any error again
 
 
-def _rehearse(site: Any, call: Call, links: Sequence[Link], serve: Serve, inputs: Tensors) -> None:
+def _check_in_a_graph(
+    site: Any, call: Call, links: Sequence[Link], serve: Serve, inputs: Tensors
+) -> None:
     """Merge the same calls in a graph of our own, and hold its replay to the originals' results.
 
     That proves the kernel on the real weights, and that this driver can replace a node. Nothing has
@@ -201,7 +203,7 @@ def _rehearse(site: Any, call: Call, links: Sequence[Link], serve: Serve, inputs
     def chain() -> None:
         new.extend(site.adapter.separately([serving(*link) for link in links], op, ours))
         if len(_thread.merged) != len(links):
-            raise Declined("the calls did not merge in a rehearsal")
+            raise Declined("the calls did not merge in a trial capture")
 
     with capture.aside(call.device), torch.no_grad():
         ours, theirs = (_sample(op, inputs) for _ in range(2))

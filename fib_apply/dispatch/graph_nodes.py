@@ -52,7 +52,7 @@ def replace(device: int, node: int, launch: Callable[[], object]) -> None:
 
 def replay_once(device: int, work: Callable[[], object]) -> None:
     """Capture `work` and run that graph, outside any capture of the application's."""
-    with capture.aside(device), _captured(device, work, "rehearsing") as graph:
+    with capture.aside(device), _captured(device, work, "replaying") as graph:
         runnable = c_void_p()
         _call("GraphInstantiateWithFlags", byref(runnable), graph, c_ulonglong(0))
         try:

@@ -9,7 +9,7 @@ from fib_apply.data.workload import CALL_FIELD
 Constants = Mapping[str, Any]
 
 
-class Traced(NamedTuple):
+class TracedDefinition(NamedTuple):
     definition: Definition
     constants: Constants
     by_name: bool  # through `apply`, which reaches only the definition that it names
@@ -24,7 +24,7 @@ class Reach:
                 call = (trace.workload.model_extra or {}).get(CALL_FIELD)
                 known = op or (call.get("differs") if isinstance(call, dict) else None)
                 if isinstance(known, dict):
-                    traced[name, repr(known)] = Traced(
+                    traced[name, repr(known)] = TracedDefinition(
                         definition, {**_constants(definition), **known}, not op
                     )
         self._traced = list(traced.values())

@@ -14,13 +14,13 @@ from fib_apply.data import Definition, Trace, Workload
 from fib_apply.evidence.records import optional_host
 from fib_apply.log import summarise
 from fib_apply.selftest.lanes import harness_of
-from fib_apply.selftest.problems import Problem
+from fib_apply.selftest.problems import OpProblem
 from fib_apply.selftest.results import TOO_LARGE, Result, failure_in
 
 Send = Callable[[Any], None]
 
 
-def check(problem: Problem, number: int, send: Send) -> Result:
+def check(problem: OpProblem, number: int, send: Send) -> Result:
     """All of `run`'s checks of one configuration: eagerly, on edge cases, and in a graph."""
     op, form, case, kernel = problem
     load_host(optional_host(form))
@@ -41,7 +41,7 @@ def check(problem: Problem, number: int, send: Send) -> Result:
     return Result(status="passed" if sweep.finished else "unchecked", detail=remark)
 
 
-def concurrently(function: Callable[[Problem], None], problem: Problem, send: Send) -> Result:
+def concurrently(function: Callable[[OpProblem], None], problem: OpProblem, send: Send) -> Result:
     load_host(optional_host(problem.form))
     try:
         harness_of(problem).stock[0]()  # for which a host may compile

@@ -28,7 +28,7 @@ from fib_apply.ops.sizes import Case
 from fib_apply.selftest import problems
 from fib_apply.selftest.forcing import Forced, Tally, choosing, shipped
 from fib_apply.selftest.lanes import Lane
-from fib_apply.selftest.problems import Problem
+from fib_apply.selftest.problems import OpProblem
 
 LANES, TURNS = 4, 25
 HOLD_MICROSECONDS = 50_000  # while the lanes fill their streams, which then run at once
@@ -37,14 +37,14 @@ PAIRS = 50  # of a replay and a call, in each round
 LONG = 2048  # keys: enough to be split among programs, which is when scratch memory is used
 
 
-def problems_of(adapter: Adapter) -> list[Problem]:
+def problems_of(adapter: Adapter) -> list[OpProblem]:
     """One for each kind of op and kernel, in the last of its usual forms."""
     form = adapter.usual_forms()[-1]
     usual = (each for each in problems.through(adapter) if each.form == form)
     return [each._replace(case=_lengthened(each.op, each.case)) for each in usual]
 
 
-def in_threads(problem: Problem) -> None:
+def in_threads(problem: OpProblem) -> None:
     """Threads with their own streams, wrappers and graphs."""
 
     def serve(lane: Lane) -> None:
@@ -64,7 +64,7 @@ def in_threads(problem: Problem) -> None:
         lane.require_right()
 
 
-def after_its_route(problem: Problem) -> None:
+def after_its_route(problem: OpProblem) -> None:
     """A graph outlives the route that it was captured through, and uses no freed memory."""
     torch.cuda.empty_cache()
     with choosing(shipped(), problem.form.adapter) as tally:
@@ -78,7 +78,7 @@ def after_its_route(problem: Problem) -> None:
     require_untouched(taken)
 
 
-def at_length(problem: Problem, calls: int) -> None:
+def at_length(problem: OpProblem, calls: int) -> None:
     """Replays and calls: so many where lengths change under the graph, and a tenth elsewhere."""
     op, draw = problem.op, random.Random(0)
     cases = op.ladder([op.size(problem.case)], small=False)[-4:]
@@ -96,7 +96,7 @@ def at_length(problem: Problem, calls: int) -> None:
         lane.require_right()
 
 
-def merged(problem: Problem) -> None:
+def merged(problem: OpProblem) -> None:
     """Under apply itself, with its compile server, a chain's captured calls become one node."""
     harness = AdapterHarness(*problem[:3])
     chain: Any = harness.site.adapter
@@ -140,7 +140,7 @@ def require_untouched(taken: list[torch.Tensor]) -> None:
         raise Mismatch("a replay wrote to memory that had been freed")
 
 
-def _require_served(problem: Problem, tally: Tally, calls: int) -> None:
+def _require_served(problem: OpProblem, tally: Tally, calls: int) -> None:
     """Or the host would have been compared with itself. A call by name is not counted."""
     if tally != Tally(0 if problem.form == REFERENCE else calls):
         raise Mismatch(f"the kernel did not serve all {calls} calls: {tally}")

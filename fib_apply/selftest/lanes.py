@@ -17,10 +17,10 @@ from fib_apply.bench.harness.through_adapter import AdapterHarness
 from fib_apply.dispatch import active
 from fib_apply.evidence.records import REFERENCE
 from fib_apply.ops.sizes import Case
-from fib_apply.selftest.problems import Problem
+from fib_apply.selftest.problems import OpProblem
 
 
-def harness_of(problem: Problem) -> AdapterHarness | OpHarness:
+def harness_of(problem: OpProblem) -> AdapterHarness | OpHarness:
     """In graph mode, if the adapter has one."""
     op, form, case, _ = problem
     if form == REFERENCE:
@@ -33,7 +33,7 @@ def harness_of(problem: Problem) -> AdapterHarness | OpHarness:
 class Lane:
     """Make and use it while substituting. `call` and `replay` do not wait for the device."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: OpProblem) -> None:
         self.op, self.stream = problem.op, torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._faults: list[torch.Tensor] = []
         self._seen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}

@@ -20,20 +20,28 @@ from fib_apply.errors import Declined
 from fib_apply.evidence.records import REFERENCE, toolchain_versions
 from fib_apply.kernels.launch.catalog import kernels
 from fib_apply.selftest import checks, concurrency, problems
-from fib_apply.selftest.problems import Problem, Shape
-from fib_apply.selftest.results import ABSENT, ADAPTERS, CONCURRENCY, KERNELS, SHAPES, Plan, Task
+from fib_apply.selftest.problems import OpProblem, Shape
+from fib_apply.selftest.results import (
+    ABSENT,
+    ADAPTERS,
+    CONCURRENCY,
+    KERNELS,
+    SHAPES,
+    HostPlan,
+    Task,
+)
 from fib_apply.version import VERSION
 
 LONG_CALLS, QUICK_CALLS = 20_000, 4_000
 
 
-def plan(host: str, quick: bool) -> Plan:
-    planner = _Planner(quick)
+def plan(host: str, quick: bool) -> HostPlan:
+    planner = _TaskPlanner(quick)
     facts = planner.add_host(host) if host else planner.add_kernels()
-    return Plan(planner.tasks, facts, planner.bundles)
+    return HostPlan(planner.tasks, facts, planner.bundles)
 
 
-class _Planner:
+class _TaskPlanner:
     def __init__(self, quick: bool) -> None:
         self.gpu = hardware.identify(hardware.default_index())
         self.on_gpu, self.quick = self.gpu.arch != "cpu", quick
@@ -83,8 +91,8 @@ class _Planner:
         for each in concurrency.problems_of(adapter):
             self._add_concurrency(f"{adapter.name} on {each.op.name}", each)
 
-    def _add_concurrency(self, subject: str, problem: Problem) -> None:
-        functions: dict[str, Callable[[Problem], None]] = {
+    def _add_concurrency(self, subject: str, problem: OpProblem) -> None:
+        functions: dict[str, Callable[[OpProblem], None]] = {
             "in threads": concurrency.in_threads,
             "under an old graph": concurrency.after_its_route,
         }
@@ -102,7 +110,7 @@ class _Planner:
                 self.tasks.append(Task(CONCURRENCY, f"{subject}, {name}", None, "it needs a GPU"))
 
     def _add(self, stage: str, subject: str, function: Any, *arguments: Any) -> None:
-        kernel = next(each.kernel for each in arguments if isinstance(each, Problem))
+        kernel = next(each.kernel for each in arguments if isinstance(each, OpProblem))
         work = pickle.dumps(functools.partial(function, *arguments))
         self.tasks.append(Task(stage, subject, work, kernel=kernel))
 

@@ -27,7 +27,7 @@ LLAMA_WIDTH, LLAMA_HEAD = 4096, ("head_dim", 128)
 MOST_ELEMENTS = 1 << 27  # many workers check at once, and each may hold several copies
 
 
-class Problem(NamedTuple):
+class OpProblem(NamedTuple):
     op: Op
     form: Form
     case: Case
@@ -93,7 +93,7 @@ def shapes_of(adapter: Adapter) -> list[Shape]:
     return [*{(each.op, each.origin.form, each.case): each for each in found}.values()]
 
 
-def through(adapter: Adapter) -> list[Problem]:
+def through(adapter: Adapter) -> list[OpProblem]:
     """One for each kind of op, form and kernel.
 
     On a GPU the op is a standard one if possible, since a host may take minutes to build another.
@@ -111,21 +111,21 @@ def through(adapter: Adapter) -> list[Problem]:
         if (op := _served(adapter, sample, as_it_is=True))
         for form in usual
     ]
-    found: dict[Any, Problem] = {}
+    found: dict[Any, OpProblem] = {}
     for op, form, case in standard + samples if on_gpu else samples or standard:
         for kernel in kernels_for(op, adapter.kernel_operands(op)):
-            found.setdefault((type(op), form, kernel.name), Problem(op, form, case, kernel.name))
+            found.setdefault((type(op), form, kernel.name), OpProblem(op, form, case, kernel.name))
     return [*found.values()]
 
 
-def by_name(kernel: Kernel) -> list[Problem]:
+def by_name(kernel: Kernel) -> list[OpProblem]:
     """Its ops' samples, which are held to their references. Only those for this GPU."""
     gpu, found = hardware.identify(hardware.default_index()), []
     for op, case in (each for kind in kernel.module.OPS for each in kind.samples()):
         with contextlib.suppress(Declined):
             foreign = gpu.arch.startswith("sm") and fp8.E4M3FNUZ in op.constants.values()
             if not foreign and kernel.serves(op) and kernel.usable(op, gpu):
-                found.append(Problem(op, REFERENCE, case, kernel.name))
+                found.append(OpProblem(op, REFERENCE, case, kernel.name))
     return found
 
 

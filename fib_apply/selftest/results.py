@@ -46,7 +46,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Plan:
+class HostPlan:
     """One host's part of the selftest."""
 
     tasks: Sequence[Task]
@@ -54,7 +54,7 @@ class Plan:
     bundles: Sequence[DefinitionBundle] = ()  # the standard shapes that its jobs measure
 
 
-class Journal:
+class ResultFile:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
         self.latest: dict[str, Result] = {}

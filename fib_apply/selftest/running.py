@@ -31,9 +31,9 @@ from fib_apply.selftest.results import (
     SHAPES,
     STAGES,
     TOO_LARGE,
-    Journal,
-    Plan,
+    HostPlan,
     Result,
+    ResultFile,
     Task,
     failure_in,
 )
@@ -44,7 +44,7 @@ _SHORT_OF_MEMORY = re.compile("out of memory|OutOfMemory|ALLOC_FAILED")
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class RunOptions:
     folder: Path
     quick: bool
     only: Sequence[str]
@@ -56,9 +56,9 @@ class Options:
 class Selftest:
     """`facts`, `tasks` and `journal` say how far it got, however `run` ends."""
 
-    def __init__(self, options: Options, hear: Callable[["Selftest", Result], None]) -> None:
+    def __init__(self, options: RunOptions, hear: Callable[["Selftest", Result], None]) -> None:
         self.options, self._hear = options, hear
-        self.journal = Journal(options.folder / JOURNAL)
+        self.journal = ResultFile(options.folder / JOURNAL)
         self.facts: dict[str, str] = {}
         self.tasks: list[Task] = []
         self._hello: Hello | None = None
@@ -108,15 +108,15 @@ class Selftest:
             yield stack.enter_context(contextlib.closing(WorkerPool(workers)))
 
     def _plan(self, pool: WorkerPool) -> None:
-        def plan(host: str, worker: Any) -> Plan:
+        def plan(host: str, worker: Any) -> HostPlan:
             found = worker.call(functools.partial(process.plan, host, self.options.quick))
-            log = worker.finish(spoiled=not isinstance(found, Plan))
-            if isinstance(found, Plan):
+            log = worker.finish(spoiled=not isinstance(found, HostPlan))
+            if isinstance(found, HostPlan):
                 return found
             if not host:
                 raise UserError(f"the kernels cannot be listed: {log.splitlines()[-1:] or found}")
             obstacle = f"importing it ends the process\n{found.detail}\n{log}"
-            return Plan([Task(ADAPTERS, host, None, obstacle)], {host: "cannot be imported"})
+            return HostPlan([Task(ADAPTERS, host, None, obstacle)], {host: "cannot be imported"})
 
         plans = pool.map([functools.partial(plan, each) for each in ("", *hosts())])
         facts: dict[str, str] = {}
@@ -141,7 +141,7 @@ class Selftest:
                 )
         files.write_atomic(path, orjson.dumps(facts, option=orjson.OPT_INDENT_2))
 
-    def _start_dataset(self, plans: Sequence[Plan]) -> None:
+    def _start_dataset(self, plans: Sequence[HostPlan]) -> None:
         """Rough timings are no evidence, so they are not stored."""
         options = self.options
         dataset = TraceSet() if options.quick else TraceSet.from_path(options.folder / DATASET)

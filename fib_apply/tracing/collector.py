@@ -26,7 +26,7 @@ MOST_KEYS = 8192
 
 
 @dataclass(slots=True)
-class Tally:
+class WorkloadCalls:
     """The calls that one workload stands for."""
 
     calls: int = 0
@@ -39,8 +39,8 @@ class Collector:
 
     def __init__(self, definition: Definition, selection: Selection) -> None:
         self._definition, self._selection = definition, selection
-        self._by_key: dict[Hashable, Tally] = {}
-        self._by_size: dict[bytes, Tally] = {}
+        self._by_key: dict[Hashable, WorkloadCalls] = {}
+        self._by_size: dict[bytes, WorkloadCalls] = {}
         self._subject = Subject(definition.model_dump_json(), "", Caps.read())
         self._submitted = self._submitted_bytes = 0
 
@@ -52,13 +52,13 @@ class Collector:
         if self._selection.config:
             axes = definition.get_axes_values_from_inputs(values)
             if self._selection.has_room(axes):
-                self._submit(values, axes, uuid.uuid4(), Tally(1, retired=True))
+                self._submit(values, axes, uuid.uuid4(), WorkloadCalls(1, retired=True))
             return
         key = arguments.key_of(values)
         if tally := self._by_key.get(key) or self._first_sight(key, values):
             tally.calls += 1
 
-    def _first_sight(self, key: Hashable, values: tuple[Any, ...]) -> Tally | None:
+    def _first_sight(self, key: Hashable, values: tuple[Any, ...]) -> WorkloadCalls | None:
         axes = self._definition.get_axes_values_from_inputs(values)
         identity = exact = _identity(self._definition, values, axes)
         if exact not in self._by_size and len(self._by_size) >= MOST_EXACT:
@@ -66,7 +66,7 @@ class Collector:
             identity = _identity(self._definition, values, rough)
         if identity not in self._by_size:
             # The same in every process, which is how a workload comes to be written once.
-            name, tally = uuid.uuid5(uuid.NAMESPACE_OID, exact.decode()), Tally()
+            name, tally = uuid.uuid5(uuid.NAMESPACE_OID, exact.decode()), WorkloadCalls()
             if not self._submit(values, axes, name, tally):
                 return None
             self._by_size[identity] = tally
@@ -75,7 +75,11 @@ class Collector:
         return self._by_key.setdefault(key, self._by_size[identity])
 
     def _submit(
-        self, values: tuple[Any, ...], axes: Mapping[str, int], name: uuid.UUID, tally: Tally
+        self,
+        values: tuple[Any, ...],
+        axes: Mapping[str, int],
+        name: uuid.UUID,
+        tally: WorkloadCalls,
     ) -> bool:
         """False if that must wait for a call outside graph capture, or would pass a cap."""
         selection, specs = self._selection, self._definition.inputs

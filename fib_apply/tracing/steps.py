@@ -24,7 +24,7 @@ PERIOD = 32  # steps between samples. A graph's first few are slowed by tracing 
 Tally = Counter[tuple[Any, str]]  # by route and counter
 
 
-class Step(NamedTuple):
+class ReplayedStep(NamedTuple):
     """Each call is a list of its op's constants, its form, its size and how often it is made."""
 
     graphs: list[int]  # several, if the application captures its model in pieces
@@ -81,7 +81,7 @@ class StepTimer:
         calls = _calls(held, "calls"), _calls(made, "calls"), _calls(made, "replays")
         numbers, usual = sorted({x.number for x in graphs}), statistics.median(own.seconds) * 1e6
         with open(self._folder / f"{os.getpid()}.jsonl", "a") as file:
-            file.write(json.dumps(Step(numbers, own.replays, usual, *calls)) + "\n")
+            file.write(json.dumps(ReplayedStep(numbers, own.replays, usual, *calls)) + "\n")
 
 
 def watch(folder: str) -> None:
@@ -89,12 +89,12 @@ def watch(folder: str) -> None:
     wrapt.register_post_import_hook(lambda torch: listen(torch.cuda.CUDAGraph), "torch")
 
 
-def read(folder: Path) -> Iterator[Step]:
+def read(folder: Path) -> Iterator[ReplayedStep]:
     """The samples of one process, since ranks take the same steps."""
     if longest := max(folder.glob("*.jsonl"), key=os.path.getsize, default=None):
         for line in longest.read_bytes().splitlines():
             with contextlib.suppress(ValueError):  # a kill has torn it
-                yield Step(*json.loads(line))
+                yield ReplayedStep(*json.loads(line))
 
 
 def _before(listener: Callable[[Any], None]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from fib_apply.evidence.table import Table
 from fib_apply.ops.sizes import UNKNOWN_LENGTH, Size
 from fib_apply.report.terminal import plain_console, print_table
 from fib_apply.report.traced import Traced
-from fib_apply.tracing.steps import Step
+from fib_apply.tracing.steps import ReplayedStep
 from fib_apply.tuning.prices import price
 
 MOST_STEPS_SHOWN = 6
@@ -72,7 +72,7 @@ def estimate(table: Table, traced: Iterable[Traced]) -> dict[str, Saving]:
     return dict(savings)
 
 
-def estimate_steps(table: Table, samples: Iterable[Step]) -> list[StepSaving]:
+def estimate_steps(table: Table, samples: Iterable[ReplayedStep]) -> list[StepSaving]:
     """Those that took the most time come first."""
     by_graphs = defaultdict(list)
     for each in samples:
@@ -87,7 +87,7 @@ def estimate_steps(table: Table, samples: Iterable[Step]) -> list[StepSaving]:
     return sorted(found, key=lambda each: -each.steps * each.stock)
 
 
-def _step(table: Table, step: Step, repeats: int) -> StepSaving:
+def _step(table: Table, step: ReplayedStep, repeats: int) -> StepSaving:
     captured, eager, planned = map(_calls, (step.captured, step.eager, step.planned))
     lengths = {(call.op, call.form, call.size.rows): call.size.length for call, _ in planned}
     saved, complete = 0.0, True

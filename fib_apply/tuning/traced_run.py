@@ -20,7 +20,7 @@ from fib_apply.tuning import command
 class TracedRun(NamedTuple):
     earlier: Counts  # of the workloads that the dataset had before
     counts: Counts
-    steps: list[steps.Step]
+    steps: list[steps.ReplayedStep]
 
 
 def read_counts(root: Path) -> Counts:

@@ -9,7 +9,7 @@ import torch
 import fib_apply
 from fib_apply import hardware
 from fib_apply.autotune import measuring
-from fib_apply.autotune.due import Survey
+from fib_apply.autotune.due import TracedCalls
 from fib_apply.autotune.runtime import AutotuneRuntime
 from fib_apply.autotune.sharing import Claims
 from tests.attention import Problem
@@ -120,7 +120,7 @@ def test_what_was_measured_in_vain_is_not_tried_again(start, pauses, dataset_pat
     runtime = start()
     norm(4)
     runtime.flush()
-    survey = Survey(dataset_path, CPU)
+    survey = TracedCalls(dataset_path, CPU)
     assert survey.due() and survey.give_up("rmsnorm_h128")
     start()
     assert not any(norm(4) for _ in range(4)) and not pauses

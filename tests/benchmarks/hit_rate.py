@@ -22,7 +22,7 @@ import fib_apply
 from fib_apply import settings
 from fib_apply.bench.harness import timing
 from fib_apply.bench.harness.through_adapter import AdapterHarness
-from fib_apply.demo.llama import Batch, shuffled_cache
+from fib_apply.demo.llama import DecodeBatch, shuffled_cache
 from fib_apply.demo.synthetic import sample
 from fib_apply.dispatch import active
 from fib_apply.errors import Declined
@@ -112,7 +112,7 @@ def main() -> None:
     options = parser.parse_args()
     steps.start()
     cache, pages = shuffled_cache(steps.model_of(options.size), options.slots, options.longest)
-    run = functools.partial(serve, functools.cache(functools.partial(Batch, cache)), pages)
+    run = functools.partial(serve, functools.cache(functools.partial(DecodeBatch, cache)), pages)
     with steps.dataset(options.local) as root:
         steps.tune(root, lambda: run(1, options))
         with fib_apply.enable_apply(root):

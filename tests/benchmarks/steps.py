@@ -17,7 +17,7 @@ from fib_apply.report.terminal import run_and_report
 
 ON_GPU = torch.cuda.is_available()
 # No evidence is shipped for Qwen's sizes.
-SHAPES = {**weights.SHAPES, "qwen-1.5b": weights.Shape(28, 1536, 8960, 12, 2, 128, 151936)}
+SHAPES = {**weights.SHAPES, "qwen-1.5b": weights.ModelShape(28, 1536, 8960, 12, 2, 128, 151936)}
 
 
 def start() -> None:
@@ -32,7 +32,7 @@ def start() -> None:
     print(hardware.identify(hardware.default_index()).name, installed_versions())
 
 
-def model_of(name: str) -> weights.Model:
+def model_of(name: str) -> weights.LlamaModel:
     torch.manual_seed(0)
     return weights.random_model(SHAPES[name], hardware.torch_device(hardware.default_index()))
 

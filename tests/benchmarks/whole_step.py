@@ -28,7 +28,7 @@ import torch
 import fib_apply
 from fib_apply import settings
 from fib_apply.apply.runtime import ApplyRuntime
-from fib_apply.demo.llama import Batch, shuffled_cache
+from fib_apply.demo.llama import DecodeBatch, shuffled_cache
 from fib_apply.demo.synthetic import sample
 from tests.benchmarks import steps
 from tests.benchmarks.against_flashinfer import settle
@@ -41,8 +41,8 @@ class Side:
 
     def __init__(self, cache, pages, switch) -> None:
         self.pages, self.switch = pages, switch
-        self.eager = Batch(cache, len(pages))
-        self.graph = Batch(cache, len(pages), graph=True)
+        self.eager = DecodeBatch(cache, len(pages))
+        self.graph = DecodeBatch(cache, len(pages), graph=True)
         self.tokens, self.replays = self.eager.requests + 1, []
 
     def step(self) -> torch.Tensor:

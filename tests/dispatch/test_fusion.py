@@ -138,7 +138,7 @@ def test_an_output_that_lies_on_an_earlier_input_is_not_merged(capturing):
     assert len(graph.nodes) == 2
 
 
-def test_a_node_that_does_not_change_fails_the_rehearsal(capturing, monkeypatch, caplog):
+def test_a_node_that_does_not_change_fails_the_check(capturing, monkeypatch, caplog):
     monkeypatch.setattr(graph_nodes, "replace", lambda *_: None)
     tensors = chains.layer(1)
     expected = chains.head_norms(chains.EXACT, chains.copy_of(tensors))

@@ -113,7 +113,7 @@ def test_replayed_attention_is_priced_between_its_measured_lengths(flashinfer, d
     dataset.measure("fast", (1, 8, 64), device=100, **graph)  # a skewed batch is no guide
 
     def step(*planned):
-        sample = steps.Step([0], 9, 100, [(DECODE["op"], form, (1, 1, 64), 2)], [], planned)
+        sample = steps.ReplayedStep([0], 9, 100, [(DECODE["op"], form, (1, 1, 64), 2)], [], planned)
         return saving.estimate_steps(saving.table_of(dataset_path), [sample])[0][-2:]
 
     assert step((DECODE["op"], form, (1, 16, 64), 1)) == (pytest.approx(2 * 3.5), True)
