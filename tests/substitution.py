@@ -2,6 +2,7 @@
 
 import torch
 
+from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.selftest.forcing import Forced, choosing, shipped
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -11,6 +12,10 @@ def substituting(choose=None, checked=False):
     """Unless `checked`, even the first call gets the solution's own result."""
     choose = choose or shipped()
     return choosing(Forced(choose) if checked else choose)
+
+
+def always(solution):
+    return lambda _: Choice(*[Candidate(solution.name, solution.digest, {}, solution)] * 2)
 
 
 def assert_declined(scenario, reason, choose=None):

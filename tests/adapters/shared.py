@@ -2,11 +2,8 @@
 
 import contextlib
 
-import torch
-
-from fib_apply.candidates.candidate import Candidate, Choice
 from tests.builders.solutions import solution
-from tests.substitution import DEVICE, substituting
+from tests.substitution import always, substituting
 
 UNPLANNED = "the wrapper was not planned while fib_apply was on"
 
@@ -19,16 +16,10 @@ def expecting(hits, declined=None, choose=None, checked=False):
     assert (tally.hits, tally.declined) == (hits, declined or {}), tally
 
 
-def indices(values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-def always(source, definition, name="own"):
+def from_source(source, definition, name="own"):
     """Chooses a solution with that source, for `substituting`."""
-    own = solution(name, source, definition)
-    candidate = Candidate(own.name, own.digest, {}, own)
-    return lambda call: Choice(candidate, candidate)
+    return always(solution(name, source, definition))
 
 
 def reference_as_solution(call):
-    return always(call.op.definition()["reference"], call.op.name, "reference")(call)
+    return from_source(call.op.definition()["reference"], call.op.name, "reference")(call)

@@ -1,14 +1,9 @@
-"""Choosing what serves a call, and counting what did."""
+"""Counts what served the calls of a block."""
 
 import contextlib
 from collections import Counter
 
 import fib_apply
-from fib_apply.candidates.candidate import Candidate, Choice
-
-
-def always(solution):
-    return lambda _: Choice(*[Candidate(solution.name, solution.digest, {}, solution)] * 2)
 
 
 @contextlib.contextmanager

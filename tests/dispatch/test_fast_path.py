@@ -11,9 +11,8 @@ import torch
 from fib_apply.candidates.candidate import Choice
 from tests.attention import int32
 from tests.builders.solutions import returning, solution
-from tests.dispatch.counting import always
 from tests.ops import exact
-from tests.substitution import DEVICE, normal, shipped, substituting
+from tests.substitution import DEVICE, always, normal, shipped, substituting
 
 
 def outcome(call, function):

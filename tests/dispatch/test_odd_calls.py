@@ -11,8 +11,7 @@ from fib_apply.admission import EVER_NEW, WINDOW, WORTH
 from fib_apply.candidates.candidate import Choice
 from tests.attention import int32
 from tests.builders.solutions import returning
-from tests.dispatch.counting import always
-from tests.substitution import DEVICE, normal, substituting
+from tests.substitution import DEVICE, always, normal, substituting
 
 
 def test_ever_new_values_soon_cost_no_decision_and_one_that_recurs_gets_it(flashinfer):

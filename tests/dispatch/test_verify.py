@@ -24,8 +24,8 @@ from fib_apply.ops.sampling import OF_SUM, Filter
 from fib_apply.ops.sizes import Case
 from tests.attention import int32
 from tests.builders.solutions import NORM, returning, solution
-from tests.dispatch.counting import always, counted
-from tests.substitution import DEVICE, normal, shipped, substituting
+from tests.dispatch.counting import counted
+from tests.substitution import DEVICE, always, normal, shipped, substituting
 from tests.tracing.calls import on_the_cpu_back_end
 
 DETERMINISTIC = [name for name, x in adapters().items() if not (x.op_class.draws or x.parts)]

@@ -7,7 +7,7 @@ import torch
 
 from fib_apply import Benchmark, BenchmarkConfig, TraceSet, apply, enable_apply, enable_tracing
 from fib_apply.cli import main
-from tests.adapters.shared import always
+from tests.adapters.shared import from_source
 from tests.builders.solutions import solution
 from tests.cli.commands import output
 from tests.dispatch.counting import counted
@@ -228,7 +228,7 @@ def test_explain_names_the_kernel(dataset, name, phrases):
 @pytest.mark.parametrize(("application", "hits"), ATTENTION.items())
 def test_a_solution_gets_the_definitions_inputs(application, hits):
     def choose(call):
-        return always(call.op.definition()["reference"], call.op.name)(call)
+        return from_source(call.op.definition()["reference"], call.op.name)(call)
 
     with substituting(choose) as tally:
         application()

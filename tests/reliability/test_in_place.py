@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import fib_apply
-from fib_apply.candidates.candidate import Candidate, Choice
 from fib_apply.cli import main
 from fib_apply.errors import FailedInPlace
 from tests.builders.solutions import solution
-from tests.substitution import DEVICE, assert_declined, normal, substituting
+from tests.substitution import DEVICE, always, assert_declined, normal, substituting
 
 SPOILS_THEN_FAILS = """
     calls = []
@@ -28,10 +27,8 @@ SPOILS_THE_NEW_SLOT = """
 """
 
 
-def always(source, **spec):
-    own = solution("own", source, destination_passing_style=False, **spec)
-    candidate = Candidate(own.name, own.digest, {}, own)
-    return lambda call: Choice(candidate, candidate)
+def from_source(source, **spec):
+    return always(solution("own", source, destination_passing_style=False, **spec))
 
 
 def fused_norm(flashinfer):
@@ -67,7 +64,7 @@ def test_flashinfer_takes_over_from_a_solution_that_has_written(flashinfer, capl
     torch.manual_seed(0)
     expected = call(flashinfer)
     torch.manual_seed(0)
-    with substituting(always(source)) as tally:
+    with substituting(from_source(source)) as tally:
         torch.testing.assert_close(call(flashinfer), expected, rtol=0, atol=0)
     (message,) = caplog.messages
     assert "ZeroDivisionError" in message and tally.declined == {"the solution failed": 1}
@@ -82,7 +79,7 @@ def test_an_inference_tensor_is_not_written_outside_inference_mode(flashinfer, c
         flashinfer.fused_add_rmsnorm(x, residual, normal(128))
         return x, residual
 
-    choose = always("def run(x, residual, weight): return x + 1")
+    choose = from_source("def run(x, residual, weight): return x + 1")
     assert_declined(scenario, "an inference tensor is used outside inference mode", choose)
     with substituting(choose) as tally, torch.inference_mode():
         scenario()
@@ -119,17 +116,17 @@ def add_and_norm(flashinfer, monkeypatch):
 
 
 def test_one_that_declares_it_gets_the_callers_tensors_once_it_has_run(add_and_norm):
-    with substituting(always(IN_PLACE, fib_apply_in_place=True)) as tally:
+    with substituting(from_source(IN_PLACE, fib_apply_in_place=True)) as tally:
         assert [add_and_norm() for _ in range(6)] == [False] + [True] * 5
         assert [add_and_norm(width=256) for _ in range(2)] == [False, False]
     assert tally.hits == 8
-    with substituting(always(IN_PLACE)):
+    with substituting(from_source(IN_PLACE)):
         assert not any(add_and_norm() for _ in range(3))
 
 
 @pytest.mark.parametrize("earlier", [1, 6], ids=["read in full", "repeated"])
 def test_its_later_failure_is_raised_and_switches_it_off(add_and_norm, earlier):
-    with substituting(always(IN_PLACE, fib_apply_in_place=True)):
+    with substituting(from_source(IN_PLACE, fib_apply_in_place=True)):
         for _ in range(earlier):
             add_and_norm()
         with pytest.raises(FailedInPlace, match="ZeroDivisionError"):
@@ -138,7 +135,7 @@ def test_its_later_failure_is_raised_and_switches_it_off(add_and_norm, earlier):
 
 
 def test_the_original_takes_over_if_its_first_call_fails(add_and_norm):
-    with substituting(always(IN_PLACE, fib_apply_in_place=True)) as tally:
+    with substituting(from_source(IN_PLACE, fib_apply_in_place=True)) as tally:
         add_and_norm(fail="yes")
     assert tally.declined == {"the solution failed": 1}
 

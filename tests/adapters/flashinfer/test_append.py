@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fib_apply.dispatch import active
-from tests.adapters.shared import expecting, indices
+from tests.adapters.shared import expecting
+from tests.attention import int32
 from tests.substitution import assert_declined, normal
 
 REQUESTS, POSITIONS = [0, 0, 2, 1], [3, 4, 0, 1]
@@ -20,7 +21,7 @@ def table(page_size, spare=0):
     starts = [sum(map(len, pages[:end])) for end in range(4)]
     last = [(length - 1) % page_size + 1 for length in LENGTHS]
     flat = [page for request in pages for page in request] + [0] * spare
-    return (indices(flat), indices(starts), indices(last)), pages
+    return (int32(flat), int32(starts), int32(last)), pages
 
 
 def appended(cache, new, pages):
@@ -53,7 +54,7 @@ def test_writes_its_slots_and_no_others(
     expected = appended(by_token, fused[:, 3:], pages)
     given = by_token[:, :, 0] if page_size == 1 else stored
     returned = flashinfer.append_paged_kv_cache(
-        *(fused[:, 3], fused[:, 4], indices(REQUESTS, index), indices(POSITIONS, index)),
+        *(fused[:, 3], fused[:, 4], int32(REQUESTS).to(index), int32(POSITIONS).to(index)),
         given if stacked else given.unbind(1),
         *page_table,
         kv_layout=layout,
@@ -63,7 +64,7 @@ def test_writes_its_slots_and_no_others(
 
 
 def test_growing_tables_and_other_caches_share_one_key(flashinfer):
-    new, places = normal(4, 2, 2, 64), (indices(REQUESTS), indices(POSITIONS))
+    new, places = normal(4, 2, 2, 64), (int32(REQUESTS), int32(POSITIONS))
     site = next(each for each in active.sites if each.adapter.name.startswith("append"))
     with expecting(hits=6):
         for step in range(6):
@@ -79,7 +80,7 @@ def append(flashinfer, **changed):
     names = ("kv_indices", "kv_indptr", "kv_last_page_len")
     arguments = {
         **{"append_key": normal(4, 2, 64), "append_value": normal(4, 2, 64)},
-        **{"batch_indices": indices(REQUESTS), "positions": indices(POSITIONS)},
+        **{"batch_indices": int32(REQUESTS), "positions": int32(POSITIONS)},
         "paged_kv_cache": normal(10, 2, 4, 2, 64),
         **dict(zip(names, table(4)[0], strict=True)),
     } | {name: make() for name, make in changed.items()}
@@ -89,7 +90,7 @@ def append(flashinfer, **changed):
 
 BAD_TABLES = {
     "kv_indices has an unexpected dtype": {"kv_indices": lambda: table(4)[0][0].long()},
-    "kv_indptr has an unexpected shape": {"kv_last_page_len": lambda: indices([1, 2])},
+    "kv_indptr has an unexpected shape": {"kv_last_page_len": lambda: int32([1, 2])},
     "the last dimension of kv_indices is not contiguous": {
         "kv_indices": lambda: table(4)[0][0].repeat_interleave(2)[::2]
     },
@@ -104,7 +105,7 @@ DECLINED = {
     },
     "the arguments are not understood": {"paged_kv_cache": lambda: [*normal(2, 10, 4, 2, 64)]},
     "append_value has an unexpected shape": {"append_value": lambda: normal(4, 1, 64)},
-    "positions has an unexpected shape": {"positions": lambda: indices([0])},
+    "positions has an unexpected shape": {"positions": lambda: int32([0])},
 }
 
 

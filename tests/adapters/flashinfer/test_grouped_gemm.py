@@ -5,7 +5,7 @@ import torch
 
 import fib_apply
 from fib_apply.ops.grouped_gemm import GroupedGemm
-from tests.adapters.shared import always
+from tests.adapters.shared import from_source
 from tests.ops import exact_experts as exact
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 from tests.tracing import written
@@ -67,7 +67,7 @@ def test_out_is_returned_and_keeps_the_rows_in_no_segment(wrapper, one_call):
 def test_a_datasets_own_solution_gets_the_definitions_inputs(wrapper, given):
     op = GroupedGemm("bfloat16", N, K, column_major=False)
     (x, weights), out = operands(9, 3), normal(9, N).fill_(7) if given else None
-    with substituting(always(op.definition()["reference"], op.name)) as tally:
+    with substituting(from_source(op.definition()["reference"], op.name)) as tally:
         got = wrapper.run(x, weights, 2, False, out, integers(2, 5, 2, dtype=torch.int32))
     assert tally.hits == 1 and (got is out) == given
     exact.assert_rounded_once(got, exact.grouped(x, weights, (0, 2, 7)).nan_to_num(7 * given))

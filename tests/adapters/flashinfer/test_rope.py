@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.adapters.shared import expecting, indices
+from tests.adapters.shared import expecting
+from tests.attention import int32
 from tests.ops import exact
 from tests.substitution import DEVICE, assert_declined, normal
 
@@ -57,7 +58,7 @@ def cache_of(angles):
 )
 def test_from_a_cache(flashinfer, one_call, suffix, is_neox, heads, dim, width, dtype, index):
     angles, fused = torch.rand(9, width // 2).double() * 6, normal(2, heads + 3, dim, dtype=dtype)
-    before, positions = fused.clone(), indices([8, 0], index)
+    before, positions = fused.clone(), int32([8, 0]).to(index)
 
     def call(function, q, k):
         return function(positions, q.flatten(1), k.flatten(1), dim, cache_of(angles), is_neox)
@@ -69,7 +70,7 @@ def test_from_a_cache(flashinfer, one_call, suffix, is_neox, heads, dim, width, 
 @either_way
 def test_the_tail_of_wider_heads_as_latent_attention_passes_it(flashinfer, one_call, suffix):
     angles, wide = torch.rand(9, 32).double() * 6, normal(2, 6, 192)
-    before, positions = wide.clone(), indices([3, 5])
+    before, positions = wide.clone(), int32([3, 5])
 
     def call(function, q, k):
         return function(positions, q, k, 64, cache_of(angles), is_neox=False)
@@ -97,7 +98,7 @@ def test_computed_angles(flashinfer, one_call, suffix, by, name, options):
     before, places = fused.clone(), [POSITIONS] if by else [INDPTR, OFFSETS]
 
     def call(function, q, k):
-        return function(q, k, *map(indices, places), **options)
+        return function(q, k, *map(int32, places), **options)
 
     got = turn(getattr(flashinfer, f"apply_{name}{by}{suffix}"), fused, call)
     constants = {"rotary_dim": 128} | (PLAIN if name == "rope" else LLAMA) | options
@@ -109,7 +110,7 @@ def test_computed_angles(flashinfer, one_call, suffix, by, name, options):
 def test_tokens_outside_every_request_are_left_alone(flashinfer, one_call):
     """A captured batch is padded."""
     fused = normal(5, 5, 64)
-    before, places = fused.clone(), (indices([1, 1, 3, 4, 4]), indices([0, 9, 2, 0]))
+    before, places = fused.clone(), (int32([1, 1, 3, 4, 4]), int32([0, 9, 2, 0]))
     got = turn(flashinfer.apply_rope_inplace, fused, lambda f, q, k: f(q, k, *places))
     angles = torch.tensor([0, 9, 10, 2, 0])[:, None] * exact.rope_frequencies(64, **PLAIN)
     assert_turned(got, before, angles, interleave=False, angle_error=10 * 2**-20)
@@ -120,14 +121,14 @@ def test_the_same_tokens_in_another_number_of_requests(flashinfer):
     q, k = normal(3, 2, 64), normal(3, 1, 64)
     batches = [([0, 3], [4]), ([0, 1, 2, 3], [4, 5, 6]), ([0, 0, 2, 3], [0, 4, 6])]
     with expecting(hits=4):
-        results = [flashinfer.apply_rope(q, k, *map(indices, batch)) for batch in batches]
-        expected = flashinfer.apply_rope_pos_ids(q, k, indices([4, 5, 6]))
+        results = [flashinfer.apply_rope(q, k, *map(int32, batch)) for batch in batches]
+        expected = flashinfer.apply_rope_pos_ids(q, k, int32([4, 5, 6]))
     torch.testing.assert_close(results, [expected] * 3, rtol=0, atol=0)
 
 
 def usual(dim=64, **changed):
     q, k = normal(3, 4, dim), normal(3, 2, dim)
-    return {"q": q, "k": k, "pos_ids": indices([5, 1, 2]), **changed}
+    return {"q": q, "k": k, "pos_ids": int32([5, 1, 2]), **changed}
 
 
 DECLINED = {
@@ -138,7 +139,7 @@ DECLINED = {
     "q or k has an unexpected shape": lambda: usual(k=normal(3, 64)),
     "k has an unexpected shape": lambda: usual(k=normal(4, 2, 64)),
     "q is not laid out token by token": lambda: usual(q=normal(4, 3, 64).transpose(0, 1)),
-    "positions has an unexpected dtype": lambda: usual(pos_ids=indices([5, 1, 2], torch.int16)),
+    "positions has an unexpected dtype": lambda: usual(pos_ids=int32([5, 1, 2]).to(torch.int16)),
 }
 
 
@@ -158,13 +159,13 @@ def test_declined(flashinfer, reason):
 )
 def test_declined_with_a_cache(flashinfer, reason, width, cache):
     def scenario():
-        return getattr(flashinfer, CACHED)(indices([1]), normal(1, width), normal(1, 64), 64, cache)
+        return getattr(flashinfer, CACHED)(int32([1]), normal(1, width), normal(1, 64), 64, cache)
 
     assert_declined(scenario, reason)
 
 
 def test_an_indptr_of_the_wrong_length_is_declined(flashinfer):
     def scenario():
-        return flashinfer.apply_rope(*normal(2, 3, 2, 64), indices([0, 3]), indices([0, 0]))
+        return flashinfer.apply_rope(*normal(2, 3, 2, 64), int32([0, 3]), int32([0, 0]))
 
     assert_declined(scenario, "indptr has an unexpected shape")

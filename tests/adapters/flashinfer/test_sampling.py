@@ -8,7 +8,7 @@ import torch
 from fib_apply.adapters.flashinfer.host_generator import HostGenerator
 from fib_apply.candidates.candidate import Choice
 from fib_apply.errors import DrawFailed
-from tests.adapters.shared import always, expecting
+from tests.adapters.shared import expecting, from_source
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
 ROWS, VOCABULARY = 3, 300
@@ -161,7 +161,7 @@ def test_what_is_no_generator_gets_stocks_error(flashinfer):
 
 @pytest.mark.parametrize("source", ["def run(:", "def run(probs, seed, offset): 1 / 0"])
 def test_a_failing_draw_is_raised_every_time(flashinfer, source):
-    with substituting(always(source, f"sampling_from_probs_v{VOCABULARY}_seeded", "broken")):
+    with substituting(from_source(source, f"sampling_from_probs_v{VOCABULARY}_seeded", "broken")):
         for _ in range(2):
             with pytest.raises(DrawFailed, match=r"solution broken failed.*FIB_APPLY_SAMPLING"):
                 flashinfer.sampling_from_probs(probs())

@@ -10,7 +10,7 @@ from fib_apply.data import TraceSet
 from fib_apply.dispatch.binding import binder
 from fib_apply.ops.single_decode import SingleDecode
 from fib_apply.ops.sizes import Case
-from tests.adapters.shared import always, expecting
+from tests.adapters.shared import expecting, from_source
 from tests.attention import assert_output, attend
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -76,7 +76,7 @@ def test_a_traced_definitions_reference_serves_an_e4m3fnuz_cache(flashinfer, dat
     definition, (trace,) = dataset.definitions[name], dataset.workloads[name]
     assert (definition.inputs["k"].dtype, trace.workload.axes) == ("int8", {"kv_len": 40})
 
-    with expecting(hits=1, choose=always(definition.reference, name)):
+    with expecting(hits=1, choose=from_source(definition.reference, name)):
         output, lse = flashinfer.single_decode_with_kv_cache(q, k, v, **options)
     exact, exact_lse = attend(q, k, v, 0.5 * 128**-0.5, alibi=True, v_scale=2)
     assert_output(output, exact)

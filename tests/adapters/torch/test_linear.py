@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.adapters.shared import always
+from tests.adapters.shared import from_source
 from tests.ops.exact_gemm import assert_product
 from tests.substitution import DEVICE, assert_declined, normal, substituting
 
@@ -256,6 +256,6 @@ def test_a_solution_may_call_linear_itself():
     source = "import torch\ndef run(A, B):\n    return 2 * torch.nn.functional.linear(A, B)\n"
     x, weight = normal(2, 3, K), normal(N, K)
     expected = 2 * F.linear(x, weight)
-    with substituting(always(source, f"gemm_n{N}_k{K}")) as tally:
+    with substituting(from_source(source, f"gemm_n{N}_k{K}")) as tally:
         assert F.linear(x, weight).equal(expected)
     assert counts(tally) == (1, 0, {"called from inside a solution": 1})
